@@ -1,0 +1,109 @@
+"""Step 2, combine: across leaves and devices, each element counted once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from funclip._measure import measure
+from funclip._order import ABSENT, Order
+from funclip._shards import Spread, check_specs, find_spreads
+from funclip._trees import Leaves, PyTree, norm_dtype, widen
+
+
+class Norms(NamedTuple):
+    """All that a clipper needs to know of the gradients. An empty part has norm zero."""
+
+    total: Array
+    leaves: Array
+    sharded: Array
+    replicated: Array
+
+    def rescale(self, order: Order, factor: Array) -> "Norms":
+        return Norms(*(order.rescale(norm, factor.astype(norm.dtype)) for norm in self))
+
+
+def global_norm(
+    tree: PyTree, norm_type: float | str = 2, *, shard_specs: PyTree = None, float64: bool = False
+) -> Array:
+    """The p-norm of all the values in a tree, taken as one vector.
+
+    Args:
+        tree: arrays of any floating or complex dtype. None and float0 leaves are passed over.
+        norm_type: the order p: any number, or text such as "inf".
+        shard_specs: under `shard_map` or `pmap`, the tree's PartitionSpecs, or a prefix of them.
+        float64: accumulate in float64. Otherwise the norm is float32, unless a leaf is wider.
+
+    Example:
+        >>> float(funclip.global_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
+        5.0
+    """
+    order = Order.parse(norm_type)
+    check_specs(shard_specs)
+    return tree_norms(Leaves.of_gradients(tree), order, shard_specs, float64).total
+
+
+def tree_norms(leaves: Leaves, order: Order, shard_specs: PyTree, float64: bool) -> Norms:
+    dtype = norm_dtype(leaves.values, float64)
+    return _compiled_norms(leaves.values, order, dtype, find_spreads(leaves, shard_specs))
+
+
+def summarize(norms: Array, is_sharded: Array | np.ndarray, order: Order) -> Norms:
+    """Add up a vector of the norms of whole leaves, some of which may be ABSENT."""
+    masks = jnp.stack([jnp.ones_like(is_sharded), is_sharded, ~is_sharded])
+    parts = jax.vmap(order.combine)(jnp.where(masks, norms[None], ABSENT))
+    total, sharded, replicated = jnp.where(parts < 0, 0, parts)
+    return Norms(total, jnp.where(norms < 0, 0, norms), sharded, replicated)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+def _norms(leaves: list[Array], order: Order, dtype: np.dtype, spreads: Sequence[Spread]) -> Norms:
+    groups = defaultdict(list)
+    for i, x in enumerate(leaves):
+        if x.size:
+            groups[spreads[i]].append(i)
+    # A tree without leaves keeps one slot, since checkpointers refuse empty arrays.
+    norms = jnp.full(len(leaves) or 1, ABSENT, dtype)
+    for spread, indices in groups.items():
+        measured, local = measure([leaves[i] for i in indices], order, dtype)
+        norms = norms.at[np.array(indices)[measured]].set(spread.combine(local, order))
+    return summarize(norms, np.array([bool(s.shards) for s in spreads or [Spread()]]), order)
+
+
+@_norms.defjvp
+def _norms_jvp(
+    order: Order,
+    dtype: np.dtype,
+    spreads: Sequence[Spread],
+    primals: tuple[list[Array]],
+    tangents: tuple[list[Array]],
+) -> tuple[Norms, Norms]:
+    # The total is differentiated by the values themselves. By way of the leaves' norms, its
+    # second derivative would be wrong wherever a whole leaf is zero.
+    (leaves,), (changes,) = primals, tangents
+    norms = _norms(leaves, order, dtype, spreads)
+
+    def derivative(norm: Array, indices: Sequence[int]) -> Array:
+        def total(terms: list[Array]) -> Array:
+            sums = (spreads[i].sum(term) for i, term in zip(indices, terms, strict=True))
+            return sum(sums, jnp.zeros_like(norm))
+
+        values, along = ([widen(xs[i], dtype) for i in indices] for xs in (leaves, changes))
+        return order.derivative(norm, values, along, total)
+
+    every = range(len(leaves))
+    each = [derivative(norms.leaves[i], [i]) for i in every]
+    return norms, Norms(
+        total=derivative(norms.total, every),
+        leaves=jnp.stack(each) if each else jnp.zeros_like(norms.leaves),
+        sharded=derivative(norms.sharded, [i for i in every if spreads[i].shards]),
+        replicated=derivative(norms.replicated, [i for i in every if not spreads[i].shards]),
+    )
+
+
+_compiled_norms = jax.jit(_norms, static_argnums=(1, 2, 3))

@@ -1,0 +1,120 @@
+"""Step 1, measure: one read of each gradient gives one number a leaf."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from funclip._order import Order
+from funclip._trees import widen
+
+T = TypeVar("T")
+
+_CHUNK = 2**18  # values that stay in a CPU's cache
+_SMALL = 2**14  # values in a leaf that costs more to compile than to copy
+_BATCH = 4  # large arrays that are read side by side
+
+
+def measure(leaves: Sequence[Array], order: Order, dtype: np.dtype) -> tuple[list[int], Array]:
+    """The leaves' norms, as far as this device holds them, and which leaf each is of."""
+    alike = defaultdict(list)
+    for i, x in enumerate(leaves):
+        alike[jax.typeof(x)].append(i)
+    norms = []
+    for indices in alike.values():
+        arrays = [leaves[i] for i in indices]
+        whole = _on_one_cpu(arrays[0])
+        if whole and arrays[0].size <= _SMALL:
+            norms.append(row_norms(jnp.stack(arrays), order, dtype))
+        else:
+            norms += [array_norms(batch, order, dtype, whole) for batch in batches(arrays)]
+    return [i for indices in alike.values() for i in indices], jnp.concatenate(norms)
+
+
+def batches(items: list[T]) -> list[list[T]]:
+    """Runs of only two lengths, so that each shape of array needs at most two programs."""
+    full = len(items) - len(items) % _BATCH
+    return [items[i : i + _BATCH] for i in range(0, full, _BATCH)] + [[x] for x in items[full:]]
+
+
+def row_norms(rows: Array, order: Order, dtype: np.dtype) -> Array:
+    """The norm of each slice along the first axis."""
+    return jax.vmap(lambda row: _norms([row], order, dtype, branch=False)[0])(rows)
+
+
+@partial(jax.jit, static_argnames=("order", "dtype", "whole"))
+def array_norms(arrays: list[Array], order: Order, dtype: np.dtype, whole: bool) -> Array:
+    """The norms of arrays of one type. Those `whole` on one device may be read in chunks."""
+
+    def on_cpu(arrays: list[Array]) -> Array:
+        norms, stored = partial(_norms, order=order, dtype=dtype, branch=True), arrays[0].dtype
+        # XLA streams these sums from memory. For the others it would first copy each array.
+        streams = order.is_euclidean and stored in (jnp.bfloat16, jnp.float32, jnp.float64)
+        if whole and not streams and arrays[0].size > _CHUNK:
+            return jax.vmap(order.combine, in_axes=1)(_map_chunks(norms, arrays))
+        return _apart(norms, arrays, dtype) if stored == jnp.bfloat16 else norms(arrays)
+
+    # An accelerator would wait for the host at a branch, and has arithmetic to spare.
+    elsewhere = partial(_norms, order=order, dtype=dtype, branch=False)
+    return lax.platform_dependent(arrays, cpu=on_cpu, default=elsewhere)
+
+
+def _norms(arrays: list[Array], order: Order, dtype: np.dtype, branch: bool) -> Array:
+    if not order.is_euclidean or jnp.iscomplexobj(arrays[0]):
+        return jnp.stack([order.norm(jnp.abs(widen(x, dtype))) for x in arrays])
+
+    def squares(shifts: Array | list[float]) -> Array:
+        shifted = (x.astype(dtype) * shift for x, shift in zip(arrays, shifts, strict=True))
+        return jnp.stack([jnp.sum(jnp.square(x)) for x in shifted])
+
+    plain = squares([1.0] * len(arrays))
+    exponents = np.finfo(dtype).maxexp
+    if jnp.finfo(arrays[0].dtype).maxexp * 4 < exponents:  # such as float16: every square fits
+        return jnp.sqrt(plain)
+    # Blue's method (ACM TOMS 4, 1978): if the sum left the safe range, use the sum of values
+    # shifted by a power of two. That is exact, and one shift each way covers the dtype.
+    up = 2.0 ** (exponents * 5 // 8)
+    low, high = plain < 2.0 ** -(exponents // 2), ~jnp.isfinite(plain)
+    shifts = jnp.where(low, up, jnp.where(high, 1 / up, jnp.ones_like(plain)))
+    if branch:
+        total = lax.cond((low | high).any(), squares, lambda _: plain, shifts)
+    else:
+        # XLA would square a constant shift first, to zero or infinity.
+        both = lax.optimization_barrier(np.array([[up], [1 / up]], dtype).repeat(len(arrays), 1))
+        total = jnp.where(low, squares(both[0]), jnp.where(high, squares(both[1]), plain))
+    return jnp.sqrt(total) / shifts
+
+
+def _map_chunks(norms: Callable[[list[Array]], Array], arrays: list[Array]) -> Array:
+    flats = [x.reshape(-1) for x in arrays]
+    count, rest = divmod(flats[0].size, _CHUNK)
+
+    def chunk(flat: Array, i: Array) -> Array:
+        if flat.dtype != jnp.bfloat16:
+            return lax.dynamic_slice_in_dim(flat, i * _CHUNK, _CHUNK)
+        # Slice the raw bits. To slice bfloat16, XLA would widen the whole array first.
+        bits = lax.dynamic_slice_in_dim(flat.view(jnp.uint16), i * _CHUNK, _CHUNK)
+        return bits.view(jnp.bfloat16)
+
+    found = lax.map(lambda i: norms([chunk(flat, i) for flat in flats]), jnp.arange(count))
+    return jnp.vstack([found, norms([flat[-rest:] for flat in flats])]) if rest else found
+
+
+def _apart(norms: Callable[[list[Array]], Array], arrays: list[Array], dtype: np.dtype) -> Array:
+    """Run `norms` in a region of its own, or XLA keeps its float32 copies for later users."""
+
+    def never(arrays: list[Array]) -> Array:
+        return jnp.stack([jnp.sum(x[None][:0], dtype=dtype) for x in arrays])
+
+    return lax.cond(lax.optimization_barrier(jnp.array(True)), norms, never, arrays)
+
+
+def _on_one_cpu(x: Array) -> bool:
+    """Whether `x` can't be sharded. Slicing or stacking a sharded array would gather it."""
+    alone = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return alone and jax.typeof(x).sharding.mesh.empty

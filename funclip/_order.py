@@ -1,0 +1,123 @@
+"""The order of a norm. No other module knows about p or infinity."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# Stands for the norm of no values. Zero would not do: it wins every negative order.
+ABSENT = -1.0
+
+
+class Segments(NamedTuple):
+    """Assigns each entry of a vector to one of `size` results."""
+
+    ids: Array
+    size: int
+
+
+@dataclass(frozen=True)
+class Order:
+    """A p-norm that neither overflows nor underflows, and hides no NaN or inf."""
+
+    p: float
+
+    @classmethod
+    def parse(cls, norm_type: float | str) -> Self:
+        if isinstance(norm_type, jax.core.Tracer):
+            raise TypeError(
+                "norm_type must be known at compile time. Under optax.inject_hyperparams, give it "
+                'as text (norm_type="1") or list it in static_args.'
+            )
+        try:
+            p = math.nan if isinstance(norm_type, bool) else float(norm_type)
+        except (TypeError, ValueError):
+            p = math.nan
+        if math.isnan(p):
+            raise ValueError(
+                f'norm_type must be a number or text such as "inf", got {norm_type!r}.'
+            )
+        return cls(p)
+
+    @property
+    def is_euclidean(self) -> bool:
+        return self.p == 2
+
+    @property
+    def ignores_zeros(self) -> bool:
+        """Whether padding with zeros leaves the norm as it is."""
+        return self.p >= 0
+
+    def norm(self, magnitudes: Array, segments: Segments | None = None) -> Array:
+        """The norm of non-negative values, or of each segment of them. Skips ABSENT entries."""
+
+        def fold(op: Literal["sum", "max"], values: Array) -> Array:
+            if segments is None:
+                return getattr(jnp, op)(values)
+            return getattr(jax.ops, f"segment_{op}")(values, *segments)
+
+        absent = magnitudes < 0
+        largest = fold("max", magnitudes)
+        # A sum carries NaN on every backend; a large max on the CPU drops it.
+        poison = fold("sum", jnp.where(jnp.isfinite(magnitudes), 0, magnitudes))
+        if self.p == 0:
+            result = fold("sum", (magnitudes > 0).astype(magnitudes.dtype))
+        elif self.p > 0:
+            result = largest
+        else:
+            result = -fold("max", jnp.where(absent, -jnp.inf, -magnitudes))
+        if 0 < abs(self.p) < math.inf:
+            # Relative to the value that dominates the sum, no power is above one.
+            pivot = result if segments is None else result[segments.ids]
+            powers = jnp.where(absent, 0, _divide(magnitudes, pivot) ** self.p)
+            result = jnp.where(result == 0, 0, result * fold("sum", powers) ** (1 / self.p))
+        return jnp.where(poison != 0, poison, jnp.where(largest < 0, ABSENT, result))
+
+    def combine(self, norms: Array, segments: Segments | None = None) -> Array:
+        """The norm of a whole, from the norms of its parts."""
+        return (Order(1) if self.p == 0 else self).norm(norms, segments)
+
+    def rescale(self, norm: Array, factor: Array) -> Array:
+        """What `norm` becomes when every value is multiplied by a positive factor."""
+        return norm if self.p == 0 else norm * factor
+
+    def derivative(
+        self,
+        norm: Array,
+        values: Sequence[Array],
+        tangents: Sequence[Array],
+        total: Callable[[list[Array]], Array],
+    ) -> Array:
+        """The change of `norm` along `tangents`, taken as zero at zero. `total` sums leaves."""
+        slopes = [self._slope(x, norm) for x in values]
+        change = total([jnp.real(jnp.conj(s) * dx) for s, dx in zip(slopes, tangents, strict=True)])
+        if math.isinf(self.p):  # tied values share the derivative
+            ties = total([jnp.abs(jax.lax.stop_gradient(s)) for s in slopes])
+            change /= jnp.maximum(ties, 1)
+        return change
+
+    def _slope(self, x: Array, norm: Array) -> Array:
+        if self.is_euclidean:
+            return jnp.where(norm == 0, 0, _divide(x, jnp.where(norm == 0, 1, norm)))
+        flat = (x == 0) | (norm == 0) | (self.p == 0)
+        x = jnp.where(flat, 1, x)
+        size = jnp.abs(x)
+        if math.isinf(self.p):
+            weight = (size == norm).astype(size.dtype)
+        else:
+            weight = _divide(size, jnp.where(norm == 0, 1, norm)) ** (self.p - 1)
+        return jnp.where(flat, 0, _divide(x, size) * weight.astype(x.dtype))
+
+
+EUCLIDEAN = Order(2)
+MAXIMUM = Order(math.inf)
+
+
+def _divide(x: Array, divisor: Array) -> Array:
+    # XLA may multiply by the reciprocal instead, and that of a huge divisor flushes to zero.
+    shift = jnp.where(divisor > 1, 0.25, jnp.ones_like(divisor))
+    return x * shift.astype(x.dtype) / (divisor * shift).astype(x.dtype)

@@ -1,0 +1,14 @@
+"""Every transformation, as a factory and its plain arguments. The contract suites run them all."""
+
+import funclip
+
+CLIPPERS = {
+    "global": (funclip.clip_by_global_norm, (1.0,)),
+    "leaf": (funclip.clip_by_leaf_norm, (1.0,)),
+    "value": (funclip.clip_by_value, (0.5,)),
+}
+
+
+def make(name, **options):
+    factory, arguments = CLIPPERS[name]
+    return factory(*arguments, **options)
