@@ -1,0 +1,28 @@
+"""funclip for torch: XLA measures and decides over DLPack views, and torch changes in place."""
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        'funclip.bridge needs torch. Install it with "pip install torch", or install funclip with '
+        "its [torch] extra.",
+        name="torch",
+    ) from error
+
+from funclip.bridge._clipper import Clipper
+from funclip.bridge._functional import (
+    clip_grad_norm_,
+    clip_grad_value_,
+    clip_grads_with_norm_,
+    get_total_norm,
+)
+
+__all__ = [
+    "Clipper",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+    "clip_grads_with_norm_",
+    "get_total_norm",
+]

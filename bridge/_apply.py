@@ -1,0 +1,67 @@
+"""Step 4, apply: torch changes the gradients in place."""
+
+import torch
+from torch import Tensor
+
+from funclip.bridge._dlpack import on_host
+from funclip.bridge._measure import Kinds
+from funclip.bridge._views import flat_view, stored_values
+
+
+def scale_(kinds: Kinds, factor: Tensor, foreach: bool | None = None) -> None:
+    """Multiply by a factor's value and shift: two scalars, or two rows with a column a gradient."""
+    if on_host(factor.device):
+        parts = [factor[i] for i, part in enumerate(factor.numpy()) if (part != 1).any()]
+    else:  # to pass over a factor of one, we would have to wait for it
+        parts = [factor[0] * factor[1]]
+    for part in parts:
+        for (device, dtype, _), (slots, grads) in kinds.items():
+            local = part.to(device, torch.promote_types(dtype.to_real(), torch.float32))
+            _multiply_(_writable(slots, grads), local, dtype, foreach)
+
+
+def clamp_(grad: Tensor, limit: Tensor | float) -> None:
+    if grad.is_sparse and not grad.is_coalesced():  # the limit is on the sum at each index
+        grad.copy_(grad.coalesce())
+    values = stored_values(grad)
+    # A tensor rounds to the gradient's dtype, where torch would refuse a float that overflows it.
+    bound = torch.as_tensor(limit, dtype=torch.float64).to(values.dtype)
+    if on_host(bound.device):
+        values.clamp_(-bound.item(), bound.item())
+    else:
+        values.clamp_(-bound.to(values.device), bound.to(values.device))
+
+
+def _multiply_(
+    grads: dict[int, Tensor], factor: Tensor, dtype: torch.dtype, foreach: bool | None
+) -> None:
+    if dtype.itemsize == 2 and not on_host(factor.device):
+        # CUDA would round a factor without dimensions to half precision.
+        for slot, values in grads.items():
+            torch.atleast_1d(values).mul_((factor[slot] if factor.ndim else factor)[None])
+    elif factor.ndim:
+        idle = (factor == 1).tolist() if on_host(factor.device) else None
+        for slot, values in grads.items():
+            if not (idle and idle[slot]):
+                values.mul_(factor[slot])
+    elif foreach is False or dtype.is_complex or any(map(Tensor.is_neg, grads.values())):
+        for values in grads.values():  # foreach refuses lazily negated or conjugated tensors
+            values.mul_(factor)
+    else:
+        torch._foreach_mul_(list(grads.values()), factor)
+
+
+def _writable(slots: list[int], grads: list[Tensor]) -> dict[int, Tensor]:
+    """Each gradient's stored values. Parameters may share one gradient, which is scaled once."""
+    if grads[0].layout != torch.strided or not all(map(Tensor.is_contiguous, grads)):
+        grads = [stored_values(grad) for grad in grads]
+    pairs = zip(slots, grads, strict=True)
+    if len(set(map(Tensor.data_ptr, grads))) == len(grads):
+        return dict(pairs)
+    return dict({_memory(values): (slot, values) for slot, values in pairs}.values())
+
+
+def _memory(values: Tensor) -> tuple[object, ...]:
+    flat = flat_view(values)
+    run = values if flat is None else flat
+    return run.data_ptr(), run.shape, run.stride()

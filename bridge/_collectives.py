@@ -1,0 +1,25 @@
+"""The two collectives that the bridge uses, on whichever device the group can reach."""
+
+import torch.distributed as dist
+from torch import Tensor
+
+
+def all_gather(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """Every rank's tensor, stacked. Unlike a reduction it loses no NaN and can't overflow."""
+    sent = _reachable(tensor, group)
+    rows = sent.new_empty(group.size(), *sent.shape)
+    dist.all_gather(list(rows), sent, group=group)
+    return rows.to(tensor.device)
+
+
+def all_reduce(tensor: Tensor, op: "dist.ReduceOp.RedOpType", group: "dist.ProcessGroup") -> Tensor:
+    """The reduced tensor. The one passed in may be overwritten."""
+    sent = _reachable(tensor, group)
+    dist.all_reduce(sent, op, group=group)
+    return sent.to(tensor.device)
+
+
+def _reachable(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    offloaded = tensor.is_cpu and "gloo" not in dist.get_backend_config(group)
+    needs_cuda = offloaded and "nccl" in dist.get_backend_config(group)
+    return (tensor.cuda() if needs_cuda else tensor).contiguous()

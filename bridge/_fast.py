@@ -1,0 +1,86 @@
+"""The fast path: a funclip clipper decides from the norms, and torch applies the decision."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from torch import Tensor
+
+from funclip._clipper import Recipe, finish
+from funclip._combine import Norms
+from funclip._decide import clip_factor
+from funclip._metrics import state_metrics
+from funclip._order import MAXIMUM
+from funclip._state import ClipState
+from funclip.bridge._apply import scale_
+from funclip.bridge._dlpack import on_host, to_torch
+from funclip.bridge._gradients import Gradients
+
+
+class FastPath:
+    """Runs `recipe` on `count` leaves, of which this pipeline stage holds those in `mine`."""
+
+    def __init__(self, recipe: Recipe, count: int, mine: slice) -> None:
+        if recipe.shard_specs is not None:
+            raise ValueError("shard_specs is for JAX. For torch, use DTensors or param_to_pgs.")
+        # Any specs make the state keep the sharded and the replicated norm.
+        self.recipe = dataclasses.replace(recipe, shard_specs=PartitionSpec())
+        self.order, self.count, self.mine = recipe.order, count, mine
+        self._decide, self._begin = jax.jit(self._decision), jax.jit(self._limit)
+
+    def init(self, parameters: Sequence[Tensor]) -> ClipState:
+        # The state depends only on the number of leaves, and on whether JAX is in 64-bit mode.
+        return jax.jit(lambda: self.recipe.init([jnp.zeros(())] * (self.count or 1)))()
+
+    def check(self, gradients: Gradients) -> None:
+        if self.recipe.scope == "value":
+            gradients.check_real()
+
+    def clip_(
+        self, parameters: Sequence[Tensor], gradients: Gradients, norms: Norms, state: ClipState
+    ) -> ClipState:
+        if self.recipe.scope == "value":
+            return self._clamp_(gradients, norms, state)
+        factor, state = self._decide(norms, state)
+        _check_limit(gradients, state)
+        scale_(gradients.kinds, to_torch(factor))
+        return state
+
+    def metrics(self, state: ClipState) -> dict[str, Array]:
+        return _metrics(state)
+
+    def _clamp_(self, gradients: Gradients, norms: Norms, state: ClipState) -> ClipState:
+        limit, state = self._begin(norms, state)
+        _check_limit(gradients, state)
+        peak = gradients.norms(MAXIMUM).total
+        gradients.clamp_(to_torch(limit))
+        return _finish_clamp(state, gradients.norms(self.order).total, peak, limit)
+
+    def _decision(self, norms: Norms, state: ClipState) -> tuple[Array, ClipState]:
+        factor, state = self.recipe.decide(self._unpadded(norms), state)
+        both = jnp.stack(factor)
+        return (both[:, self.mine] if both.ndim > 1 else both), state
+
+    def _limit(self, norms: Norms, state: ClipState) -> tuple[Array, ClipState]:
+        return self.recipe.begin(self._unpadded(norms), state)
+
+    def _unpadded(self, norms: Norms) -> Norms:
+        return norms._replace(leaves=norms.leaves[: self.count or 1])
+
+
+def _check_limit(gradients: Gradients, state: ClipState) -> None:
+    readable = on_host(gradients.device)
+    if readable and math.isnan(state.clip_threshold) and math.isfinite(state.grad_norm):
+        raise ValueError("The schedule or rule gave a negative or NaN limit.")
+
+
+_metrics = jax.jit(state_metrics)
+
+
+@jax.jit
+def _finish_clamp(state: ClipState, after: Array, peak: Array, limit: Array) -> ClipState:
+    return finish(state, after, ~clip_factor(peak, limit).is_one)

@@ -1,0 +1,67 @@
+"""What callers may pass as parameters."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+
+from torch import Tensor, nn
+
+Tensors = Tensor | Iterable[Tensor]
+Parameters = Tensors | nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+
+def as_list(name: str, tensors: object, stacklevel: int) -> list:
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    if isinstance(tensors, str) or not isinstance(tensors, Iterable):
+        raise _not_tensors(name, tensors)
+    items = list(tensors)
+    if not items and isinstance(tensors, Iterator):
+        warnings.warn(
+            f"`{name}` is an empty generator, so nothing is measured or clipped. Was it used up?",
+            stacklevel=stacklevel + 1,
+        )
+    return items
+
+
+def distinct(name: str, tensors: list) -> list[Tensor]:
+    """Each tensor once, so that a tied weight is counted and scaled once."""
+    for kind in set(map(type, tensors)):
+        if not issubclass(kind, Tensor):
+            raise _not_tensors(name, next(t for t in tensors if type(t) is kind))
+    return list({id(t): t for t in tensors}.values())
+
+
+def parameter_list(parameters: object, stacklevel: int) -> list[Tensor]:
+    found = distinct("parameters", as_list("parameters", parameters, stacklevel + 1))
+    if found and not any(
+        isinstance(p, nn.Parameter) or p.requires_grad or p.grad is not None for p in found
+    ):
+        warnings.warn(
+            "None of `parameters` has or requires a gradient, so nothing is clipped. Pass the "
+            "parameters, not their gradients.",
+            stacklevel=stacklevel + 1,
+        )
+    return found
+
+
+def named_parameters(source: Parameters, stacklevel: int) -> dict[str, Tensor]:
+    """Parameters by their names, or by their positions if they come without."""
+    if isinstance(source, nn.Module):
+        return dict(source.named_parameters())
+    pairs = source.items() if isinstance(source, Mapping) else source
+    items = as_list("parameters", pairs, stacklevel + 1)
+    if not all(isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], str) for x in items):
+        return {str(i): p for i, p in enumerate(distinct("parameters", items))}
+    names = {id(p): name for name, p in reversed(items)}
+    tensors = distinct("parameters", [p for _, p in items])
+    named = {names[id(p)]: p for p in tensors}
+    if len(named) < len(tensors):
+        raise ValueError("Two different parameters have the same name. Give each its own.")
+    return named
+
+
+def _not_tensors(name: str, culprit: object) -> TypeError:
+    hint = " Pass model.parameters()." if isinstance(culprit, nn.Module) else ""
+    return TypeError(
+        f"`{name}` must be a tensor or an iterable of tensors, not {type(culprit).__name__}.{hint}"
+    )

@@ -1,0 +1,60 @@
+"""What only a GPU can show. The `device` fixture runs many other tests on one too."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from oracles import assert_close, true_norm
+from tensors import grads_of, holding
+
+import funclip
+from funclip import bridge
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def test_work_is_ordered_on_a_side_stream():
+    params = holding(torch.zeros(2**23, device="cuda"), torch.zeros(9, device="cuda"))
+    bridge.clip_grad_norm_(params, 1.0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**9)
+        for grad in grads_of(params):
+            grad.fill_(1)
+        norm = bridge.clip_grad_norm_(params, 1.0)
+    torch.cuda.synchronize()
+    assert_close([norm, true_norm(grads_of(params))], [(2**23 + 9) ** 0.5, 1])
+
+
+@pytest.mark.parametrize("clip", [funclip.clip_by_global_norm, funclip.clip_by_leaf_norm])
+def test_the_host_does_not_wait(clip):
+    params = holding(torch.ones(2**23, device="cuda"), torch.ones(9, device="cuda"))
+    clipper = bridge.Clipper(params, clip(1.0))
+    for busy in (False, True):
+        torch.cuda._sleep(10**10 * busy)
+        bridge.clip_grad_norm_(params, 1.0)
+        clipper()
+        clipper.metrics()
+    assert not torch.cuda.current_stream().query()
+
+
+def test_gradients_spread_over_every_device():
+    devices = [*reversed(range(torch.cuda.device_count())), "cpu"]
+    params = holding(*(torch.ones(n, device=d) for d in devices for n in (2**23, 9)))
+    expected = true_norm(grads_of(params))
+    norm = bridge.clip_grad_norm_(params, 1.0)
+    assert norm.device == params[0].device
+    assert_close([norm, true_norm(grads_of(params))], [expected, 1])
+
+
+def test_jax_leaves_the_memory_to_torch():
+    script = """
+import torch
+from funclip import bridge
+x = torch.ones(9, device="cuda")
+before, total = torch.cuda.mem_get_info()
+bridge.get_total_norm(x).item()
+assert before - torch.cuda.mem_get_info()[0] < total / 4
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
