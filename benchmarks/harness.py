@@ -1,0 +1,110 @@
+"""Workloads, timing in turn, and tables."""
+
+import multiprocessing
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Shapes = list[tuple[int, ...]]
+Row = dict[str, str]
+
+
+def transformer(layers: int = 12, width: int = 768, vocabulary: int = 50257) -> Shapes:
+    """The defaults are GPT-2 small: 148 tensors, 124 million values."""
+    d = width
+    attention: Shapes = [(d,), (d,), (d, 3 * d), (3 * d,), (d, d), (d,)]
+    mlp: Shapes = [(d,), (d,), (d, 4 * d), (4 * d,), (4 * d, d), (d,)]
+    return [(vocabulary, d), (1024, d), *(attention + mlp) * layers, (d,), (d,)]
+
+
+def small_tensors(count: int = 1000) -> Shapes:
+    """Vectors and matrices by turns, of 1 to 4,096 values."""
+    sizes = np.random.default_rng(0).integers(1, 4097, count).tolist()
+    return [(n,) if i % 2 else (64, -(n // -64)) for i, n in enumerate(sizes)]
+
+
+def parameters(
+    shapes: Shapes, dtype: torch.dtype, device: str, misaligned: bool = False
+) -> list[Tensor]:
+    """Parameters with random gradients, which if `misaligned` are views of one flat buffer."""
+    params: list[Tensor] = [
+        torch.nn.Parameter(torch.zeros(shape, dtype=dtype, device=device)) for shape in shapes
+    ]
+    sizes = [p.numel() for p in params]
+    if misaligned:
+        grads = list(torch.empty(sum(sizes) + 1, dtype=dtype, device=device)[1:].split(sizes))
+    else:
+        grads = [torch.empty_like(p) for p in params]
+    for p, grad in zip(params, grads, strict=True):
+        p.grad = grad.normal_(0, 0.1).view(p.shape)
+    return params
+
+
+def in_turn(
+    contestants: Mapping[str, Callable[[], object]],
+    device: str = "cpu",
+    rounds: int = 21,
+    prepare: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
+    """Each contestant's median milliseconds. They take turns, so that all meet the same noise."""
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for _ in range(2 + rounds):
+        for name, run in contestants.items():
+            prepare()
+            times[name].append(milliseconds(run, device))
+    return {name: statistics.median(found[2:]) for name, found in times.items()}
+
+
+def milliseconds(run: Callable[[], object], device: str) -> float:
+    wait = torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    run()
+    wait()
+    return (time.perf_counter() - start) * 1e3
+
+
+def extra_peak_bytes(run: Callable[[], object], device: str) -> int:
+    """How far `run` lifts this process's memory: resident on Linux, or reserved on CUDA."""
+    if device != "cpu":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info(device)[0]
+        run()
+        return free - torch.cuda.mem_get_info(device)[0]
+
+    def peak() -> int:
+        return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = peak()
+    run()
+    return peak() - before
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def versus(work: str, ours: float, peer: float) -> Row:
+    return {
+        "Work": work,
+        "Ours, ms": f"{ours:.1f}",
+        "Peer, ms": f"{peer:.1f}",
+        "Speed-up": f"{peer / ours:.2f}x",
+    }
+
+
+def print_table(rows: Iterable[Row]) -> None:
+    for i, row in enumerate(rows):
+        if i == 0:
+            print("| " + " | ".join(row) + " |\n|" + " --- |" * len(row))
+        print("| " + " | ".join(row.values()) + " |", flush=True)

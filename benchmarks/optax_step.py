@@ -1,0 +1,64 @@
+"""A jitted, donated AdamW step, with our clipper and with optax's."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from harness import Row, in_turn, transformer, versus
+
+import funclip
+
+SHAPES = transformer(layers=6, vocabulary=16_000)  # 56 million values
+
+
+class Step:
+    def __init__(self, optimizer: optax.GradientTransformation, grads: list[jax.Array]) -> None:
+        def step(params: Any, state: Any, grads: Any) -> Any:
+            updates, state = optimizer.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        self.grads, params = grads, jax.tree.map(jnp.copy, grads)
+        self.carry = params, optimizer.init(params)
+        jax.clear_caches()
+        start = time.perf_counter()
+        self.compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*self.carry, grads).compile()
+        self.compile_seconds = time.perf_counter() - start
+        memory: Any = self.compiled.memory_analysis()
+        self.temporaries = memory.temp_size_in_bytes / sum(g.nbytes for g in grads)
+
+    def __call__(self) -> None:
+        self.carry = jax.block_until_ready(self.compiled(*self.carry, self.grads))
+
+
+def gradients(dtype: Any, device: str) -> list[jax.Array]:
+    rng, place = np.random.default_rng(0), jax.devices(device)[0]
+    values = (rng.standard_normal(math.prod(s), np.float32).reshape(s) for s in SHAPES)
+    return [jax.device_put(x.astype(dtype), place) for x in values]
+
+
+def speed(device: str) -> Iterator[Row]:
+    """Clip and AdamW in one jitted step, against the same with optax.clip_by_global_norm."""
+    clippers = {
+        "ours": funclip.clip_by_global_norm(1.0),
+        "tracked": funclip.clip_by_global_norm(1.0, track_leaves=True),
+        "optax": optax.clip_by_global_norm(1.0),
+        "none": optax.identity(),
+    }
+    for dtype in (jnp.float32, jnp.bfloat16, jnp.float16):
+        grads = gradients(dtype, device)
+        steps = {
+            k: Step(optax.chain(c, optax.adamw(1e-3, eps=1e-4)), grads) for k, c in clippers.items()
+        }
+        times, ours, peer = in_turn(steps), steps["ours"], steps["optax"]
+        yield {
+            **versus(dtype.__name__, times["ours"], times["optax"]),
+            "Over no clipping": f"{times['ours'] / times['none'] - 1:+.0%}",
+            "track_leaves": f"{times['tracked'] / times['ours'] - 1:+.0%}",
+            "Temporaries (peer)": f"{ours.temporaries:.0%} ({peer.temporaries:.0%})",
+            "Compile, s (peer)": f"{ours.compile_seconds:.1f} ({peer.compile_seconds:.1f})",
+        }

@@ -1,0 +1,96 @@
+"""The bridge against torch.nn.utils."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from harness import (
+    Row,
+    Shapes,
+    extra_peak_bytes,
+    in_new_process,
+    in_turn,
+    milliseconds,
+    parameters,
+    small_tensors,
+    transformer,
+    versus,
+)
+from torch import Tensor
+
+from funclip import bridge
+
+
+class Work(NamedTuple):
+    name: str
+    shapes: Shapes
+    dtype: torch.dtype = torch.float32
+    order: float = 2.0
+    misaligned: bool = False
+
+    def parameters(self, device: str) -> list[Tensor]:
+        return parameters(self.shapes, self.dtype, device, self.misaligned)
+
+
+WORKS = [
+    Work("GPT-2 float32", transformer()),
+    Work("GPT-2 bfloat16", transformer(), torch.bfloat16),
+    Work("GPT-2 float16", transformer(), torch.float16),
+    Work("GPT-2 float32, inf-norm", transformer(), order=torch.inf),
+    Work("GPT-2 bfloat16, inf-norm", transformer(), torch.bfloat16, torch.inf),
+    Work("GPT-2 float32, misaligned", transformer(), misaligned=True),
+    Work("1,000 small tensors", small_tensors()),
+    Work("10 small tensors", small_tensors(10)),
+]
+
+
+def speed(device: str) -> Iterator[Row]:
+    """clip_grad_norm_ against torch's, at its faster foreach setting."""
+    for work in WORKS:
+        params = work.parameters(device)
+        flat = torch.cat([p.grad.flatten() for p in params if p.grad is not None])
+        words = flat[: len(flat) // 2 * 2].view(torch.float32)
+        bare = in_turn({"read": words.sum, "multiply": partial(flat.mul_, 1.0)}, device)
+        for firing in (False, True):
+            times = in_turn(_contestants(params, work.order, firing), device)
+            floor = bare["read"] + bare["multiply"] * firing
+            name = f"{work.name}, {'firing' if firing else 'idle'}"
+            row = versus(name, times["ours"], min(times["foreach"], times["loop"]))
+            yield {**row, "Over the floor": f"{times['ours'] / floor:.2f}x"}
+
+
+def _contestants(
+    params: list[Tensor], order: float, firing: bool
+) -> dict[str, Callable[[], object]]:
+    limit = float(bridge.clip_grad_norm_(params, torch.inf, order)) * (1 if firing else 2)
+
+    def clip(function: Callable[..., Any], **options: object) -> None:
+        nonlocal limit
+        limit *= 0.97 if firing else 1  # so each call fires, and nothing needs restoring
+        function(params, limit, order, **options)
+
+    return {
+        "ours": partial(clip, bridge.clip_grad_norm_),
+        "foreach": partial(clip, torch.nn.utils.clip_grad_norm_, foreach=True),
+        "loop": partial(clip, torch.nn.utils.clip_grad_norm_, foreach=False),
+    }
+
+
+def first_call(device: str) -> Iterator[Row]:
+    """The bridge's first call in a new process, and the memory that a later, firing one adds."""
+    for work in WORKS[:-1]:
+        yield in_new_process(_first_call, work, device)
+
+
+def _first_call(work: Work, device: str) -> Row:
+    params = work.parameters(device)
+    size = sum(p.nbytes for p in params)
+    first = milliseconds(lambda: bridge.clip_grad_norm_(params, 0.1, work.order), device)
+    extra = extra_peak_bytes(lambda: bridge.clip_grad_norm_(params, 0.05, work.order), device)
+    return {
+        "Work": work.name,
+        "First call, s": f"{first / 1e3:.2f}",
+        "Extra peak, MB": f"{extra / 1e6:.1f}",
+        "Of the gradients": f"{extra / size:.1%}",
+    }
