@@ -8,6 +8,12 @@ from funclip._decide import Factor
 from funclip._trees import widen
 
 
+def scale_leaves(leaves: list[Array], factor: Factor) -> list[Array]:
+    if factor.value.ndim == 0:
+        return [scale(x, factor) for x in leaves]
+    return [scale(x, Factor(factor.value[i], factor.shift[i])) for i, x in enumerate(leaves)]
+
+
 @jax.jit
 def scale(x: Array, factor: Factor) -> Array:
     wide = widen(x, factor.value.dtype)

@@ -29,3 +29,12 @@ def check_number(
 
 def check_non_negative(name: str, value: object) -> None:
     check_number(name, value, "a finite number, zero or more", lambda x: (x >= 0) & (x < np.inf))
+
+
+def check_size(name: str, value: object, least: int, most: int = 2**31 - 1) -> None:
+    """For a whole number that shapes the program, and so can't be traced."""
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} must be known at compile time: list it in static_args.")
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or not least <= value <= most:  # type: ignore[operator]
+        raise ValueError(f"{name} must be a whole number from {least} to {most}, got {value!r}.")

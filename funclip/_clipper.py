@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from funclip._apply import scale
+from funclip._apply import scale_leaves
 from funclip._checks import check_non_negative
 from funclip._combine import Norms, tree_norms
 from funclip._decide import Factor, clip_factor, next_limit
@@ -71,18 +71,34 @@ class Recipe:
         self, updates: PyTree, state: ClipState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, ClipState]:
         leaves = Leaves.of_gradients(updates)
-        clipped, state = self.clip(leaves, self.norms(leaves), state, params, **extra)
+        clipped, state = self.clip(leaves, self.norms(leaves), None, state, params, **extra)
         return leaves.rebuild(clipped), state
 
     def norms(self, leaves: Leaves) -> Norms:
         return tree_norms(leaves, self.order, self.shard_specs, self.float64)
 
     def clip(
-        self, leaves: Leaves, norms: Norms, state: ClipState, params: PyTree, /, **extra: Any
+        self,
+        leaves: Leaves,
+        norms: Norms,
+        unscale: Array | None,
+        state: ClipState,
+        params: PyTree,
+        /,
+        **extra: Any,
     ) -> tuple[list[Array], ClipState]:
+        """Clip `leaves` times `unscale`, given the `norms` of the leaves as they are."""
+        if unscale is not None:
+            unscale = unscale.astype(norms.total.dtype)
+            norms = norms.rescale(self.order, unscale)
         if self.clip_within is None:
             factor, state = self.decide(norms, state, **extra)
+            if unscale is not None:
+                factor = factor._replace(shift=factor.shift * unscale)
             return scale_leaves(leaves.values, factor), state
+        if unscale is not None:
+            factor = Factor(unscale, jnp.ones_like(unscale))
+            leaves = leaves._replace(values=scale_leaves(leaves.values, factor))
         limit, state = self.begin(norms, state, **extra)
         clipped, fired = self.clip_within(self, leaves, limit, params, **extra)
         after = self.norms(leaves._replace(values=clipped)).total
@@ -148,12 +164,6 @@ def finish(state: ClipState, clipped_norm: Array, fired: Array) -> ClipState:
         clip_scale=jnp.where(fired & (norm != 0), after / jnp.where(norm == 0, 1, norm), 1),
         clip_count=state.clip_count + (fired & jnp.isfinite(norm)).astype(jnp.int32),
     )
-
-
-def scale_leaves(leaves: list[Array], factor: Factor) -> list[Array]:
-    if factor.value.ndim == 0:
-        return [scale(x, factor) for x in leaves]
-    return [scale(x, Factor(factor.value[i], factor.shift[i])) for i, x in enumerate(leaves)]
 
 
 def _at_least(old: Array, new: Array) -> Array:

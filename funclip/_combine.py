@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from funclip._measure import measure
-from funclip._order import ABSENT, Order
+from funclip._order import ABSENT, EUCLIDEAN, Order
 from funclip._shards import Spread, check_specs, find_spreads
 from funclip._trees import Leaves, PyTree, norm_dtype, widen
 
@@ -51,6 +51,11 @@ def global_norm(
 def tree_norms(leaves: Leaves, order: Order, shard_specs: PyTree, float64: bool) -> Norms:
     dtype = norm_dtype(leaves.values, float64)
     return _compiled_norms(leaves.values, order, dtype, find_spreads(leaves, shard_specs))
+
+
+def local_norm(values: list[Array]) -> Array:
+    """The 2-norm of what this device holds."""
+    return _compiled_norms(values, EUCLIDEAN, norm_dtype(values), (Spread(),) * len(values)).total
 
 
 def summarize(norms: Array, is_sharded: Array | np.ndarray, order: Order) -> Norms:

@@ -20,11 +20,7 @@ class Factor(NamedTuple):
     """A multiplier in two parts, because a tiny one would flush to zero on its own."""
 
     value: Array
-    shift: Array  # a power of two, and nearly always 1
-
-    @property
-    def product(self) -> Array:
-        return self.value * self.shift
+    shift: Array  # nearly always 1, or the inverse of a loss scale
 
     @property
     def is_one(self) -> Array:
@@ -85,4 +81,7 @@ def clip_factor(norm: Array, limit: Array) -> Factor:
 
 
 def select(condition: Array, new: PyTree, old: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, jnp.asarray(b, a.dtype)), new, old)
+    def pick(a: ArrayLike, b: ArrayLike) -> ArrayLike:
+        return a if a is b else jnp.where(condition, a, jnp.asarray(b, jnp.result_type(a)))
+
+    return jax.tree.map(pick, new, old)

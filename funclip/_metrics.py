@@ -1,14 +1,15 @@
 """Read what the clippers did from an optimizer's state."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
-from funclip._state import ClipState
+from funclip._checks import check_size
+from funclip._skip import streak_error
+from funclip._state import ClipState, GuardState, SkipState, states_of
 from funclip._trees import PyTree
 
 
@@ -16,7 +17,8 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
     """What clipping did on the last step, as a dict of scalars. Works inside `jit` too.
 
     The keys are `grad_norm` (before clipping), `clipped_grad_norm`, `clip_scale`,
-    `clip_threshold` and `clip_rate` (the share of steps clipped so far). With several clippers,
+    `clip_threshold` and `clip_rate` (the share of steps clipped so far). Under `guard` there are
+    also `skipped`, `skipped_total`, `skipped_streak` and `loss_scale`. With several clippers,
     each key is led by what tells them apart, as in "actor/grad_norm".
 
     Example:
@@ -28,9 +30,24 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
     """
     return {
         prefix + name: value
-        for prefix, state in find_states(opt_state).items()
-        for name, value in state_metrics(state).items()
+        for prefix, (state, guard) in find_states(opt_state).items()
+        for name, value in (state_metrics(state) | _guard_metrics(guard)).items()
     }
+
+
+def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100) -> None:
+    """Raise a RuntimeError if a `guard` has skipped this many steps in a row.
+
+    It waits for the device, so call it outside `jit`, and as seldom as you log.
+    """
+    check_size("max_consecutive_skips", max_consecutive_skips, 1)
+    guards = states_of(GuardState, opt_state).values()
+    if not guards:
+        raise ValueError("There is no funclip.guard in opt_state, so no step is ever skipped.")
+    for guard in guards:
+        # Under pmap the state has one copy for each device.
+        if (streak := int(guard.skip_state.skipped_streak.max())) >= max_consecutive_skips:
+            raise streak_error(streak, float(guard.clip_state.grad_norm.max()), "")
 
 
 def state_metrics(state: ClipState) -> dict[str, Array]:
@@ -47,30 +64,29 @@ def state_metrics(state: ClipState) -> dict[str, Array]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def find_states(opt_state: PyTree) -> dict[str, ClipState]:
-    """Each clipper's state, by the prefix of its metrics."""
+def skip_metrics(state: SkipState) -> dict[str, Array]:
+    return {name: getattr(state, name) for name in ("skipped", "skipped_total", "skipped_streak")}
+
+
+def _guard_metrics(guard: GuardState | None) -> dict[str, Array]:
+    return (
+        {} if guard is None else {**skip_metrics(guard.skip_state), "loss_scale": guard.loss_scale}
+    )
+
+
+def find_states(opt_state: PyTree) -> dict[str, tuple[ClipState, GuardState | None]]:
+    """Each clipper's state, with its guard's if it has one, by the prefix of its metrics."""
     found = states_of(ClipState, opt_state)
     if not found:
         raise ValueError(
             f"There is no funclip clipper in this {type(opt_state).__name__}. Pass the state of an "
             "optimizer that has one."
         )
-    return dict(zip(_prefixes(list(found)), found.values(), strict=True))
-
-
-def states_of(kind: Any, opt_state: PyTree) -> dict[KeyPath, Any]:
-    """Found by type, so that no parameter's name can be mistaken for a field."""
-    nodes = jax.tree.leaves_with_path(opt_state, is_leaf=lambda node: isinstance(node, kind))
-    return {path: _unbox(node) for path, node in nodes if isinstance(node, kind)}
-
-
-def _unbox(state: Any) -> Any:
-    """flax nnx puts each array of a state in a Variable."""
-
-    def is_box(node: object) -> bool:
-        return hasattr(node, "get_value")
-
-    return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, state, is_leaf=is_box)
+    guards = {
+        (*p, GetAttrKey("clip_state")): s for p, s in states_of(GuardState, opt_state).items()
+    }
+    pairs = [(state, guards.get(path)) for path, state in found.items()]
+    return dict(zip(_prefixes(list(found)), pairs, strict=True))
 
 
 def _prefixes(paths: Sequence[KeyPath]) -> list[str]:

@@ -1,8 +1,10 @@
-"""What a clipper remembers. The field names are the checkpoint format."""
+"""What clippers and guards remember. The field names are the checkpoint format."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 from jax import Array
+from jax.tree_util import KeyPath
 
 from funclip._trees import PyTree
 
@@ -35,3 +37,35 @@ class ClipState(NamedTuple):
     replicated_grad_norm: Array | None
     leaf_grad_norms: Array | None
     leaf_ids: Array | None
+
+
+class SkipState(NamedTuple):
+    skipped: Array  # 1 if the last step was, else 0
+    skipped_total: Array
+    skipped_streak: Array
+    skip_rule_state: PyTree
+
+
+class GuardState(NamedTuple):
+    clip_state: ClipState
+    skip_state: SkipState
+    inner_state: PyTree
+    loss_scale: Array  # for the next step; 1 without loss scaling
+    finite_streak: Array  # finite steps since the scale last moved
+    micro_step: Array  # calls since the last step, when accumulating
+    grad_mean: PyTree  # their gradients' share of the mean, in float32 or wider
+
+
+def states_of(kind: Any, opt_state: PyTree) -> dict[KeyPath, Any]:
+    """Found by type, so that no parameter's name can be mistaken for a field."""
+    nodes = jax.tree.leaves_with_path(opt_state, is_leaf=lambda node: isinstance(node, kind))
+    return {path: _unbox(node) for path, node in nodes if isinstance(node, kind)}
+
+
+def _unbox(state: Any) -> Any:
+    """flax nnx puts each array of a state in a Variable."""
+
+    def is_box(node: object) -> bool:
+        return hasattr(node, "get_value")
+
+    return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, state, is_leaf=is_box)

@@ -22,14 +22,14 @@ class Leaves(NamedTuple):
 
     @classmethod
     def of(cls, tree: PyTree) -> Self:
-        found = [(path, x) for path, x in jax.tree.leaves_with_path(tree) if _is_float(x)]
+        found = [(path, x) for path, x in jax.tree.leaves_with_path(tree) if is_float(x)]
         return cls([path for path, _ in found], [x for _, x in found], tree)
 
     @classmethod
     def of_gradients(cls, tree: PyTree) -> Self:
         """As `of`, but a leaf that holds numbers and would go unmeasured is an error."""
         for path, x in jax.tree.leaves_with_path(tree):
-            if not _is_float(x) and getattr(x, "dtype", None) != jax.dtypes.float0:
+            if not is_float(x) and getattr(x, "dtype", None) != jax.dtypes.float0:
                 raise TypeError(
                     f"Gradients must be floating point, None or float0, but leaf "
                     f"{leaf_name(path)!r} is {getattr(x, 'dtype', type(x).__name__)}."
@@ -43,7 +43,7 @@ class Leaves(NamedTuple):
 
     def rebuild(self, values: Iterable[Array]) -> PyTree:
         values = iter(values)
-        return jax.tree.map(lambda x: next(values) if _is_float(x) else x, self.tree)
+        return jax.tree.map(lambda x: next(values) if is_float(x) else x, self.tree)
 
 
 def leaf_name(path: KeyPath) -> str:
@@ -71,6 +71,6 @@ def widen(x: Array, dtype: np.dtype) -> Array:
     return x.astype(np.result_type(dtype, np.complex64) if jnp.iscomplexobj(x) else dtype)
 
 
-def _is_float(x: object) -> bool:
+def is_float(x: object) -> bool:
     dtype = getattr(x, "dtype", None)
     return isinstance(x, float | complex) if dtype is None else jnp.issubdtype(dtype, jnp.inexact)

@@ -1,0 +1,147 @@
+"""Accumulate, unscale, clip, judge and step, in that order, from one norm."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from funclip._checks import check_size
+from funclip._clipper import Recipe, Transformation
+from funclip._decide import Limit, select
+from funclip._loss_scale import LossScale, next_scale
+from funclip._skip import Judge, forget_if
+from funclip._state import GuardState
+from funclip._trees import Leaves, PyTree, is_float, norm_dtype, widen
+
+
+def guard(
+    clipper: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation,
+    *,
+    skip_above: Limit | None = None,
+    loss_scale: LossScale | None = None,
+    accumulate: int | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Clip, then run `optimizer`; but on a bad step give zero updates and leave it as it was.
+
+    A step is bad if its norm is NaN, inf or above `skip_above`. Its norm still shows in `metrics`.
+
+    Args:
+        clipper: a funclip clipper, not wrapped or chained.
+        optimizer: any transformation. It is given unscaled, clipped gradients.
+        skip_above: a number, a schedule or a rule, such as `spike_limit()`.
+        loss_scale: turns on dynamic loss scaling. Multiply the loss with `scale_loss`.
+        accumulate: average this many calls' gradients into each step. The other calls give zero
+            updates. Use it in place of `optax.MultiSteps`, whose sum never recovers from a NaN.
+
+    Example:
+        >>> optimizer = funclip.guard(funclip.clip_by_global_norm(1.0), optax.adam(1e-3))
+        >>> grads = jnp.array([jnp.nan, 1.0])
+        >>> updates, state = optimizer.update(grads, optimizer.init(grads))
+        >>> print(updates, funclip.metrics(state)["skipped"])
+        [0. 0.] 1
+    """
+    if not isinstance(clipper, Transformation):
+        raise ValueError(
+            "clipper must be a funclip clipper, such as clip_by_global_norm(1.0). Chain other "
+            "transformations in `optimizer`."
+        )
+    if isinstance(optimizer, optax.MultiSteps):
+        raise ValueError("optimizer is a MultiSteps, which would clip too early. Use `accumulate`.")
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise ValueError(f"optimizer must be an optax transformation, got {optimizer!r}.")
+    if not isinstance(loss_scale, LossScale | None):
+        raise ValueError(f"loss_scale must be a funclip.LossScale or None, got {loss_scale!r}.")
+    if accumulate is not None:
+        check_size("accumulate", accumulate, 1)
+    inner = optax.with_extra_args_support(optimizer)
+    steps = _Guard(clipper.recipe, inner, Judge.of(skip_above), loss_scale, accumulate or 1)
+    return optax.GradientTransformationExtraArgs(steps.init, steps.update)
+
+
+@dataclass(frozen=True, eq=False)
+class _Guard:
+    recipe: Recipe
+    optimizer: optax.GradientTransformationExtraArgs
+    judge: Judge
+    scaling: LossScale | None
+    every: int
+
+    def init(self, params: PyTree) -> GuardState:
+        def zeros(x: Any) -> jax.Array | None:
+            return widen(jnp.zeros_like(x), norm_dtype([x])) if is_float(x) else None
+
+        clip_state = self.recipe.init(params)
+        return GuardState(
+            clip_state=clip_state,
+            skip_state=self.judge.init(clip_state.grad_norm),
+            inner_state=self.optimizer.init(params),
+            loss_scale=jnp.array(self.scaling.init_scale if self.scaling else 1, jnp.float32),
+            finite_streak=jnp.zeros((), jnp.int32),
+            micro_step=jnp.zeros((), jnp.int32),
+            grad_mean=jax.tree.map(zeros, params) if self.every > 1 else None,
+        )
+
+    def update(
+        self, updates: PyTree, state: GuardState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, GuardState]:
+        grads = Leaves.of_gradients(updates)
+        dtypes = self._dtypes(grads, params)
+        if self.every == 1:
+            values = [x.astype(dtype) for x, dtype in zip(grads.values, dtypes, strict=True)]
+            return self._step(grads._replace(values=values), dtypes, state, params, extra)
+        mean = Leaves.of(state.grad_mean)
+        values = [
+            old + x.astype(old.dtype) / self.every
+            for old, x in zip(mean.values, grads.values, strict=True)
+        ]
+        updates, stepped = self._step(grads._replace(values=values), dtypes, state, params, extra)
+        due = state.micro_step + 1 >= self.every
+        return _zero_unless(due, updates), select(due, stepped, state)._replace(
+            micro_step=jnp.where(due, 0, state.micro_step + 1),
+            grad_mean=_zero_unless(~due, mean.rebuild(values)),
+        )
+
+    def _step(
+        self, grads: Leaves, dtypes: list[Any], state: GuardState, params: PyTree, extra: Any
+    ) -> tuple[PyTree, GuardState]:
+        unscale = 1 / state.loss_scale if self.scaling else None
+        norms = self.recipe.norms(grads)
+        clipped, clip_state = self.recipe.clip(
+            grads, norms, unscale, state.clip_state, params, **extra
+        )
+        norm, bad_limit = clip_state.grad_norm, jnp.isnan(clip_state.clip_threshold)
+        skip_state = self.judge.update(norm, bad_limit, state.skip_state, **extra)
+
+        clipped = [x.astype(dtype) for x, dtype in zip(clipped, dtypes, strict=True)]
+        updates, inner = self.optimizer.update(
+            grads.rebuild(clipped), state.inner_state, params, **extra
+        )
+        taken = skip_state.skipped == 0
+        scale, streak = state.loss_scale, state.finite_streak
+        if self.scaling:
+            scale, streak = next_scale(self.scaling, scale, streak, jnp.isfinite(norm))
+        return _zero_unless(taken, updates), state._replace(
+            clip_state=forget_if(skip_state.skipped, state.clip_state, clip_state),
+            skip_state=skip_state,
+            inner_state=select(taken, inner, state.inner_state),
+            loss_scale=scale,
+            finite_streak=streak,
+        )
+
+    def _dtypes(self, grads: Leaves, params: PyTree) -> list[Any]:
+        """Unscaled in float16, gradients would underflow again. They take their weight's dtype."""
+        weights = Leaves.of(params)
+        wider = {
+            path: jnp.result_type(w) for path, w in zip(weights.paths, weights.values, strict=True)
+        }
+        return [
+            wider.get(path, jnp.float32) if self.scaling and x.dtype == jnp.float16 else x.dtype
+            for path, x in zip(grads.paths, grads.values, strict=True)
+        ]
+
+
+def _zero_unless(condition: jax.Array, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: jnp.where(condition, x, 0) if is_float(x) else x, tree)
