@@ -41,6 +41,15 @@ def gradients(dtype: Any, device: str) -> list[jax.Array]:
     return [jax.device_put(x.astype(dtype), place) for x in values]
 
 
+def guard(device: str) -> Iterator[Row]:
+    """guard against optax.apply_if_finite, both around a global clip and AdamW."""
+    grads, adamw = gradients(jnp.float32, device), optax.adamw(1e-3)
+    ours = funclip.guard(funclip.clip_by_global_norm(1.0), adamw)
+    peer = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), adamw), 100)
+    times = in_turn({"ours": Step(ours, grads), "peer": Step(peer, grads)})
+    yield versus("float32", times["ours"], times["peer"])
+
+
 def speed(device: str) -> Iterator[Row]:
     """Clip and AdamW in one jitted step, against the same with optax.clip_by_global_norm."""
     clippers = {

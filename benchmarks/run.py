@@ -7,12 +7,17 @@ import optax
 import optax_step
 import torch
 import torch_clip
+import torch_ranks
+import torch_step
 from harness import print_table
 
 TABLES = {
     "bridge": torch_clip.speed,
     "first-call": torch_clip.first_call,
+    "wrapper": torch_step.speed,
+    "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,
+    "guard": optax_step.guard,
 }
 
 if __name__ == "__main__":

@@ -18,11 +18,16 @@ from funclip.bridge._functional import (
     clip_grads_with_norm_,
     get_total_norm,
 )
+from funclip.bridge._optimizer import GradientClipping, GradientClippingOptimizer
+from funclip.bridge._penalty import gradient_penalty
 
 __all__ = [
     "Clipper",
+    "GradientClipping",
+    "GradientClippingOptimizer",
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
     "get_total_norm",
+    "gradient_penalty",
 ]

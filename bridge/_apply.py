@@ -7,13 +7,21 @@ from funclip.bridge._dlpack import on_host
 from funclip.bridge._measure import Kinds
 from funclip.bridge._views import flat_view, stored_values
 
+_SMALLEST = torch.finfo(torch.float32).smallest_normal
 
-def scale_(kinds: Kinds, factor: Tensor, foreach: bool | None = None) -> None:
+
+def scale_(
+    kinds: Kinds, factor: Tensor, foreach: bool | None = None, unscale: Tensor | None = None
+) -> None:
     """Multiply by a factor's value and shift: two scalars, or two rows with a column a gradient."""
-    if on_host(factor.device):
-        parts = [factor[i] for i, part in enumerate(factor.numpy()) if (part != 1).any()]
-    else:  # to pass over a factor of one, we would have to wait for it
-        parts = [factor[0] * factor[1]]
+    value, shift = factor
+    whole = value * shift if unscale is None else value * shift * unscale
+    if not on_host(whole.device):  # to look at the factor, we would have to wait for it
+        parts = [whole]
+    elif (whole.numpy() < _SMALLEST).any():  # it has lost digits, so take two passes
+        parts = [value, shift if unscale is None else shift * unscale]
+    else:
+        parts = [whole] if (whole.numpy() != 1).any() else []
     for part in parts:
         for (device, dtype, _), (slots, grads) in kinds.items():
             local = part.to(device, torch.promote_types(dtype.to_real(), torch.float32))

@@ -15,6 +15,7 @@ from funclip._combine import Norms
 from funclip._decide import clip_factor
 from funclip._metrics import state_metrics
 from funclip._order import MAXIMUM
+from funclip._skip import forget_if
 from funclip._state import ClipState
 from funclip.bridge._apply import scale_
 from funclip.bridge._dlpack import on_host, to_torch
@@ -30,6 +31,7 @@ class FastPath:
         # Any specs make the state keep the sharded and the replicated norm.
         self.recipe = dataclasses.replace(recipe, shard_specs=PartitionSpec())
         self.order, self.count, self.mine = recipe.order, count, mine
+        self.has_factor = recipe.clip_within is None
         self._decide, self._begin = jax.jit(self._decision), jax.jit(self._limit)
 
     def init(self, parameters: Sequence[Tensor]) -> ClipState:
@@ -43,12 +45,29 @@ class FastPath:
     def clip_(
         self, parameters: Sequence[Tensor], gradients: Gradients, norms: Norms, state: ClipState
     ) -> ClipState:
-        if self.recipe.scope == "value":
+        if not self.has_factor:
             return self._clamp_(gradients, norms, state)
+        factor, state = self.decide(gradients, norms, state)
+        scale_(gradients.kinds, factor)
+        return state
+
+    def decide(
+        self, gradients: Gradients, norms: Norms, state: ClipState
+    ) -> tuple[Tensor, ClipState]:
         factor, state = self._decide(norms, state)
         _check_limit(gradients, state)
-        scale_(gradients.kinds, to_torch(factor))
-        return state
+        return to_torch(factor), state
+
+    forget_if = staticmethod(jax.jit(forget_if))
+
+    def remembers_leaves(self, state: ClipState) -> bool:
+        return self.recipe.scope == "leaf" and any(
+            x.ndim for x in jax.tree.leaves(state.rule_state)
+        )
+
+    def carry_over(self, old: ClipState, new: ClipState) -> ClipState:
+        """The `old` history, for the leaves that `new` was made for."""
+        return old._replace(leaf_grad_norms=new.leaf_grad_norms, leaf_ids=new.leaf_ids)
 
     def metrics(self, state: ClipState) -> dict[str, Array]:
         return _metrics(state)

@@ -10,9 +10,10 @@ from jax import Array
 from torch import Tensor
 
 from funclip._combine import Norms
-from funclip._metrics import metrics, states_of
+from funclip._metrics import metrics
 from funclip._order import EUCLIDEAN
-from funclip._state import ClipState
+from funclip._skip import forget_if
+from funclip._state import ClipState, states_of
 from funclip._trees import PyTree
 from funclip.bridge._dlpack import to_jax, to_torch
 from funclip.bridge._dtensor import is_dtensor
@@ -69,6 +70,22 @@ class GeneralPath:
             if grad is not None:
                 grad.copy_(update)
         return {"norm": norms.total, "inner": inner}
+
+    def forget_if(self, skipped: Array, before: PyTree, after: PyTree) -> PyTree:
+        def undo(old: PyTree, new: PyTree) -> PyTree:
+            return forget_if(skipped, old, new) if isinstance(old, ClipState) else old
+
+        if not to_torch(skipped):
+            return after
+        states = before["inner"], after["inner"]
+        inner = jax.tree.map(undo, *states, is_leaf=lambda node: isinstance(node, ClipState))
+        return {**after, "inner": inner}
+
+    def remembers_leaves(self, state: PyTree) -> bool:
+        return any(x.ndim for x in jax.tree.leaves(state))
+
+    def carry_over(self, old: PyTree, new: PyTree) -> PyTree:
+        return old
 
     def metrics(self, state: PyTree) -> dict[str, Array]:
         found = metrics(state["inner"]) if states_of(ClipState, state["inner"]) else {}

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from funclip._combine import Norms, summarize
 from funclip._order import Order
-from funclip.bridge._apply import clamp_
+from funclip.bridge._apply import clamp_, scale_
 from funclip.bridge._combine import Layout
-from funclip.bridge._dlpack import jax_device, running_on, to_torch
+from funclip.bridge._dlpack import jax_device, running_on, to_jax, to_torch
 from funclip.bridge._dtensor import local_part
 from funclip.bridge._groups import Groups
 from funclip.bridge._measure import measure, sort_by_kind
@@ -66,14 +66,22 @@ class Gradients:
             self.layout.settle(self._whole, self.device)
         return self._whole
 
-    def norms(self, order: Order, of: Sequence[Tensor | None] | None = None) -> Norms:
+    def norms(
+        self, order: Order, of: Sequence[Tensor | None] | None = None, unscale: Tensor | None = None
+    ) -> Norms:
         """The norms over all ranks of the gradients, or `of` tensors spread like them."""
         whole, layout = self.whole(), self.layout
         same = of is None and not layout.meshes
         kinds = self.kinds if same else sort_by_kind(whole if of is None else of)
         local = measure(kinds, layout.columns, layout.size, order, self.dtype, self.device)
         with running_on(self.device):
+            if unscale is not None:  # before the ranks meet, since their scales may differ
+                local = _rescale(local, to_jax(unscale.double()), order)
             return _summarize(*layout.combine(local, order), order, self.dtype)
+
+    def unscale_(self, unscale: Tensor) -> None:
+        sums = [w for w, term in zip(self.whole(), self.local, strict=True) if w is not term]
+        scale_(sort_by_kind(self.local + sums), torch.stack([unscale, torch.ones_like(unscale)]))
 
     def check_real(self) -> None:
         if any(dtype.is_complex for dtype in self.dtypes):
@@ -122,3 +130,8 @@ def _plain(grad: Tensor) -> Tensor:
 @partial(jax.jit, static_argnames=("order", "dtype"))
 def _summarize(norms: Array, is_sharded: Array, order: Order, dtype: np.dtype) -> Norms:
     return Norms(*(norm.astype(dtype) for norm in summarize(norms, is_sharded, order)))
+
+
+@partial(jax.jit, static_argnames="order")
+def _rescale(norms: Array, factor: Array, order: Order) -> Array:
+    return order.rescale(norms, factor)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 Tensors = Tensor | Iterable[Tensor]
 Parameters = Tensors | nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
@@ -57,6 +58,19 @@ def named_parameters(source: Parameters, stacklevel: int) -> dict[str, Tensor]:
     named = {names[id(p)]: p for p in tensors}
     if len(named) < len(tensors):
         raise ValueError("Two different parameters have the same name. Give each its own.")
+    return named
+
+
+def optimizer_parameters(optimizer: Optimizer) -> dict[str, Tensor]:
+    """Named if the optimizer was given `named_parameters()`, or is one of torchrec's keyed ones."""
+    keys = getattr(optimizer, "params", None)
+    names = {id(p): key for key, p in keys.items()} if isinstance(keys, Mapping) else {}
+    for group in optimizer.param_groups:
+        names.update(zip(map(id, group["params"]), group.get("param_names", ()), strict=False))
+    tensors = distinct("params", [p for group in optimizer.param_groups for p in group["params"]])
+    named = {names.get(id(p), str(i)): p for i, p in enumerate(tensors)}
+    if len(named) < len(tensors):  # two models in one optimizer may repeat a name
+        return {f"{i}/{names.get(id(p), '')}": p for i, p in enumerate(tensors)}
     return named
 
 

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from peers import need
 
 from funclip.bridge import _apply, _dlpack, _fast
 
@@ -18,3 +19,8 @@ def device(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def torchrec():
+    return need("torchrec.optim")

@@ -1,0 +1,84 @@
+"""A transformation and its state, bound to a list of parameters."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import jax
+import optax
+import torch
+from torch import Tensor
+
+from funclip._clipper import Transformation
+from funclip._trees import PyTree
+from funclip.bridge._dlpack import jax_device, running_on
+from funclip.bridge._fast import FastPath
+from funclip.bridge._general import GeneralPath
+from funclip.bridge._gradients import Gradients, home_device, is_wide, owned
+from funclip.bridge._groups import Groups
+
+
+class Engine:
+    """What `Clipper` and the optimizer wrapper share."""
+
+    def __init__(
+        self,
+        named: Mapping[str, Tensor],
+        transformation: optax.GradientTransformation,
+        groups: Groups,
+    ) -> None:
+        self.names, self.parameters, self.groups = list(named), list(named.values()), groups
+        self.device, self.wide = home_device(self.parameters), is_wide(self.parameters)
+        self.stages: list[int] | None = None
+        self.path = self._choose_path(transformation, named)
+        with self.running():
+            self.state = self.placed(self.path.init(self.parameters))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """JAX is in 64-bit mode only if the norm is, so that rules behave as they do in JAX."""
+        with torch.no_grad(), running_on(self.device, self.wide):
+            yield
+
+    @torch.no_grad()
+    def gradients(self) -> Gradients:
+        gradients = Gradients(self.parameters, self.groups, stages=self.stages, float64=self.wide)
+        self.path.check(gradients)
+        self.wide = gradients.dtype.itemsize == 8
+        if gradients.device != self.device:  # the model has moved
+            self.device = gradients.device
+            self.state = self.placed(self.state)
+        return gradients
+
+    def clip_(self, error_if_nonfinite: bool = False) -> Tensor:
+        gradients = self.gradients()
+        with self.running():
+            norms = gradients.norms(self.path.order)
+            norm = owned(norms.total)
+            if error_if_nonfinite:
+                gradients.raise_if_nonfinite(norm, self.path.order, self.names)
+            self.state = self.path.clip_(self.parameters, gradients, norms, self.state)
+        return norm
+
+    def metrics(self) -> dict[str, Tensor]:
+        with self.running():
+            return {name: owned(x) for name, x in self.path.metrics(self.state).items()}
+
+    def placed(self, state: PyTree) -> PyTree:
+        with running_on(self.device):
+            return jax.device_put(state, jax_device(self.device))
+
+    def _choose_path(
+        self, transformation: optax.GradientTransformation, named: Mapping[str, Tensor]
+    ) -> FastPath | GeneralPath:
+        count = len(named)
+        if not isinstance(transformation, Transformation):
+            positional = self.names == [str(i) for i in range(count)]
+            return GeneralPath(transformation, None if positional else self.names)
+        recipe, start = transformation.recipe, 0
+        self.wide |= recipe.float64
+        if recipe.scope == "leaf" or recipe.track_leaves:
+            stages = self.groups.stage_names(named)
+            self.stages = [len(names) for names in stages]
+            if self.groups.pipeline is not None:
+                start = sum(self.stages[: self.groups.pipeline.rank()])
+        return FastPath(recipe, sum(self.stages or [count]), slice(start, start + count))

@@ -1,0 +1,184 @@
+"""An optimizer that clips before it steps, with the signature of torchrec's."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any
+
+import optax
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funclip._decide import Limit
+from funclip._fixed import clip_by_global_norm, clip_by_value
+from funclip.bridge._functional import TORCH_EPS, as_limit, clip_grad_value_
+from funclip.bridge._groups import Groups, ParamToGroups
+from funclip.bridge._stepper import Stepper
+from funclip.bridge._wrapper import OptimizerWrapper
+
+STATE_KEY = "funclip"
+
+
+class GradientClipping(Enum):
+    NORM = "norm"
+    VALUE = "value"
+    NONE = "none"
+
+
+class GradientClippingOptimizer(OptimizerWrapper):
+    """Wraps any optimizer, so that `step` unscales, clips, and skips bad steps.
+
+    Under a `torch.amp.GradScaler`, just call `scaler.step(optimizer)`.
+
+    Args:
+        optimizer: any `torch.optim.Optimizer`, torchrec's keyed ones included.
+        clipping: a `GradientClipping`, or a transformation as for `Clipper`.
+        max_gradient: the limit for NORM and VALUE. A transformation has its own.
+        norm_type: the order of the norm, likewise.
+        enable_global_grad_clip: use `param_to_pgs`. DTensors are always clipped globally.
+        param_to_pgs: for each plain parameter that is a shard, the groups that it is split over.
+        track_grad_norm: measure the norm under VALUE and NONE too.
+        pipeline_group: a group with one rank of each pipeline stage.
+        skip_nonfinite: skip a step whose norm is NaN or inf, even without a scaler.
+        skip_above: skip those, and spikes too: a number, a schedule or a rule.
+        max_consecutive_skips: raise once this many steps in a row were skipped.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> optimizer = bridge.GradientClippingOptimizer(
+        ...     torch.optim.AdamW(model.parameters()), bridge.GradientClipping.NORM, 1.0
+        ... )
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> optimizer.step()
+        >>> optimizer.last_total_grad_norm
+        tensor(5.)
+    """
+
+    # GradScaler then leaves the gradients scaled, and hands us `grad_scale` and `found_inf`.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        clipping: GradientClipping | optax.GradientTransformation = GradientClipping.NONE,
+        max_gradient: float = 0.1,
+        norm_type: float | str = 2.0,
+        enable_global_grad_clip: bool = False,
+        param_to_pgs: ParamToGroups | None = None,
+        track_grad_norm: bool = False,
+        *,
+        pipeline_group: "dist.ProcessGroup | None" = None,
+        skip_nonfinite: bool = False,
+        skip_above: Limit | None = None,
+        max_consecutive_skips: int | None = None,
+    ) -> None:
+        super().__init__(optimizer)
+        self._limit = as_limit("max_gradient", max_gradient)
+        self._mode = None if isinstance(clipping, optax.GradientTransformation) else _mode(clipping)
+        if self._mode is None and (max_gradient, norm_type) != (0.1, 2.0):
+            raise ValueError("max_gradient and norm_type don't apply: set them in `clipping`.")
+        if param_to_pgs and not enable_global_grad_clip:
+            warnings.warn(
+                "param_to_pgs is ignored without enable_global_grad_clip=True, so each rank clips "
+                "its shards by their local norm.",
+                stacklevel=2,
+            )
+            param_to_pgs = {parameter: [] for parameter in param_to_pgs}
+        skips = skip_nonfinite or skip_above is not None
+        self._stepper = Stepper(
+            optimizer,
+            clipping if self._mode is None else _preset(self._mode, self._limit, norm_type),
+            Groups(param_to_pgs, pipeline_group),
+            skips,
+            skip_above,
+            max_consecutive_skips,
+        )
+        # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
+        self._has_history = self._mode is None or skips
+        self._measures = self._has_history or track_grad_norm or self._mode is GradientClipping.NORM
+        self._last_norm: Tensor | None = None
+
+    @property
+    def last_total_grad_norm(self) -> Tensor | None:
+        """The last step's unscaled norm before clipping, or None if none was measured."""
+        return self._last_norm
+
+    def clip_grad_norm_(self) -> Tensor:
+        """Clip now, as `step` would, and return the norm. The gradients must be unscaled."""
+        self._last_norm = self._stepper.engine().clip_()
+        return self._last_norm
+
+    def metrics(self) -> dict[str, Tensor]:
+        """What the last step did, as scalar tensors. See `funclip.metrics`."""
+        if not self._measures and self._last_norm is None:
+            raise ValueError("Nothing is measured. Pass track_grad_norm=True.")
+        return self._stepper.metrics()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Clip and step. A closure's gradients are clipped each time that it is called."""
+
+        def clipping_closure() -> Any:
+            loss = None if closure is None else closure()
+            if not self._clip():
+                raise _Skipped(loss)
+            return loss
+
+        try:
+            if closure is not None:
+                return self._optimizer.step(clipping_closure)
+            clipping_closure()
+            return self._optimizer.step()
+        except _Skipped as skipped:
+            return skipped.args[0]
+        finally:
+            self._stepper.fused.release()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._stepper.check_can_grow()
+        super().add_param_group(param_group)
+
+    def _clip(self) -> bool:
+        """Whether to go on with the step."""
+        self._last_norm = None
+        parameters = self._stepper.parameters()
+        if any(p.is_meta for p in parameters):
+            return True
+        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        if self._measures or found_inf is not None:
+            self._last_norm, go_on = self._stepper.prepare(scale, found_inf)
+            return go_on
+        if self._mode is GradientClipping.VALUE:
+            clip_grad_value_(parameters, self._limit)
+        return True
+
+    def _save(self) -> dict[str, Any]:
+        saved = self._optimizer.state_dict()
+        return {**saved, STATE_KEY: self._stepper.state_dict()} if self._has_history else saved
+
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
+        commit = self._stepper.stage(state_dict.get(STATE_KEY))
+        self._optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != STATE_KEY})
+        commit()
+
+
+class _Skipped(Exception):
+    """Leaves the inner optimizer's step from within its closure, with the loss."""
+
+
+def _mode(clipping: object) -> GradientClipping:
+    try:
+        return GradientClipping(getattr(clipping, "value", clipping))  # torchrec's enum will do
+    except ValueError:
+        raise ValueError(
+            f"clipping must be a GradientClipping or an optax transformation, got {clipping!r}."
+        ) from None
+
+
+def _preset(
+    mode: GradientClipping, limit: float, norm_type: float | str
+) -> optax.GradientTransformation:
+    if mode is GradientClipping.VALUE:
+        return clip_by_value(limit, norm_type=norm_type)
+    limit = limit if mode is GradientClipping.NORM else torch.inf
+    return clip_by_global_norm(limit, norm_type=norm_type, eps=TORCH_EPS)

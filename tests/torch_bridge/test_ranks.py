@@ -1,0 +1,79 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import rank_cases as cases
+
+
+@contextmanager
+def world(size, directory):
+    """Starts the ranks once, and gives a function that runs a case on all of them."""
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                ProcessPoolExecutor(1, spawn, cases.join, (directory / "store", r, size))
+            )
+            for r in range(size)
+        ]
+
+        def run(case, *arguments):
+            futures = [rank.submit(cases.failure_of, case, *arguments) for rank in ranks]
+            return [failure for future in futures if (failure := future.result())]
+
+        yield run
+
+
+class TestTwoRanks:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def run(tmp_path_factory):
+        with world(2, tmp_path_factory.mktemp("ranks")) as run:
+            yield run
+
+    @pytest.mark.parametrize(
+        "strategy", ["ddp", "ddp with bucket views", "fsdp2", "tp", "tp beside plain"]
+    )
+    def test_agrees_with_one_process(self, run, strategy):
+        assert not (failures := run(cases.agrees_with_one_process, strategy)), failures[0]
+
+    @pytest.mark.parametrize(
+        "case",
+        [
+            cases.plain_shards,
+            cases.ranks_may_hold_different_tables,
+            cases.a_rank_with_nothing,
+            cases.bad_values_on_one_rank,
+            cases.partial_gradients,
+            cases.pipeline_stages,
+            cases.fsdp1_is_refused_or_right,
+            cases.collectives_do_not_grow_with_the_tensors,
+            cases.bad_arguments_are_refused_before_any_collective,
+            cases.the_wrapper_clips_shards_by_value,
+            cases.every_rank_skips_together,
+            cases.fsdp2_under_a_scaler_backs_off_on_every_rank,
+        ],
+    )
+    def test_case(self, run, case):
+        assert not (failures := run(case)), failures[0]
+
+    @pytest.mark.usefixtures("torchrec")
+    def test_the_wrapper_agrees_with_torchrec(self, run):
+        assert not (failures := run(cases.the_wrapper_agrees_with_torchrec)), failures[0]
+
+
+class TestFourRanks:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def run(tmp_path_factory):
+        with world(4, tmp_path_factory.mktemp("ranks")) as run:
+            yield run
+
+    @pytest.mark.parametrize("strategy", ["fsdp2", "hsdp", "fsdp2 over tp"])
+    def test_agrees_with_one_process(self, run, strategy):
+        assert not (failures := run(cases.agrees_with_one_process, strategy)), failures[0]
+
+    @pytest.mark.parametrize("case", [cases.experts_and_several_groups, cases.two_meshes])
+    def test_case(self, run, case):
+        assert not (failures := run(case)), failures[0]
