@@ -2,6 +2,7 @@
 
 import argparse
 
+import embedding
 import jax
 import optax
 import optax_step
@@ -18,6 +19,7 @@ TABLES = {
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,
     "guard": optax_step.guard,
+    "embedding": embedding.speed,
 }
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from funclip.bridge._functional import (
     clip_grads_with_norm_,
     get_total_norm,
 )
+from funclip.bridge._monitor import monitor_embeddings
 from funclip.bridge._optimizer import GradientClipping, GradientClippingOptimizer
 from funclip.bridge._penalty import gradient_penalty
 
@@ -30,4 +31,5 @@ __all__ = [
     "clip_grads_with_norm_",
     "get_total_norm",
     "gradient_penalty",
+    "monitor_embeddings",
 ]

@@ -7,6 +7,7 @@ import optax
 import torch.distributed as dist
 from torch import Tensor
 
+from funclip._logging import log_interval
 from funclip.bridge import _checkpoint
 from funclip.bridge._engine import Engine
 from funclip.bridge._groups import Groups, ParamToGroups
@@ -25,6 +26,7 @@ class Clipper:
         error_if_nonfinite: raise, with gradients and state untouched, if the norm is NaN or inf.
         param_to_pgs: for each plain parameter that is a shard, the groups that it is split over.
         pipeline_group: a group with one rank of each pipeline stage.
+        log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
 
     Example:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -42,23 +44,31 @@ class Clipper:
         error_if_nonfinite: bool = False,
         param_to_pgs: ParamToGroups | None = None,
         pipeline_group: "dist.ProcessGroup | None" = None,
+        log_every: int | None = None,
     ) -> None:
         if not isinstance(transformation, optax.GradientTransformation):
             raise TypeError(
                 "transformation must be an optax transformation, such as "
                 f"funclip.clip_by_global_norm(1.0), got {transformation!r}."
             )
+        self._log_every = log_interval("log_every", log_every)
         named = named_parameters(model_or_parameters, stacklevel=2)
         self._engine = Engine(named, transformation, Groups(param_to_pgs, pipeline_group))
         self._error_if_nonfinite = error_if_nonfinite
 
     def __call__(self) -> Tensor:
         """Clip in place, and return the norm before clipping."""
-        return self._engine.clip_(self._error_if_nonfinite)
+        norm = self._engine.clip_(self._error_if_nonfinite)
+        self._engine.log(self._log_every, self.metrics)
+        return norm
 
     def metrics(self) -> dict[str, Tensor]:
         """What the last call did, as scalar tensors. See `funclip.metrics`."""
         return self._engine.metrics()
+
+    def leaf_norms(self) -> dict[str, Tensor]:
+        """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
+        return self._engine.leaf_norms()
 
     def state_dict(self) -> dict[str, Any]:
         return _checkpoint.save(self._engine.state)
@@ -66,4 +76,4 @@ class Clipper:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict`. One that doesn't fit is refused, and nothing changes."""
         engine = self._engine
-        engine.state = engine.placed(_checkpoint.load(state_dict, engine.state, engine.device))
+        engine.restore(_checkpoint.load(state_dict, engine.state, engine.device))

@@ -1,4 +1,6 @@
-"""The two collectives that the bridge uses, on whichever device the group can reach."""
+"""The collectives that the bridge uses, on whichever device the group can reach."""
+
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -17,6 +19,12 @@ def all_reduce(tensor: Tensor, op: "dist.ReduceOp.RedOpType", group: "dist.Proce
     sent = _reachable(tensor, group)
     dist.all_reduce(sent, op, group=group)
     return sent.to(tensor.device)
+
+
+def gather_objects(value: object, group: "dist.ProcessGroup") -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def _reachable(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:

@@ -1,6 +1,6 @@
 """A transformation and its state, bound to a list of parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import jax
@@ -15,6 +15,7 @@ from funclip.bridge._fast import FastPath
 from funclip.bridge._general import GeneralPath
 from funclip.bridge._gradients import Gradients, home_device, is_wide, owned
 from funclip.bridge._groups import Groups
+from funclip.bridge._report import log_step, raise_if_nonfinite
 
 
 class Engine:
@@ -28,6 +29,8 @@ class Engine:
     ) -> None:
         self.names, self.parameters, self.groups = list(named), list(named.values()), groups
         self.device, self.wide = home_device(self.parameters), is_wide(self.parameters)
+        self.all_names = self.names  # with those of other pipeline stages, if they are tracked
+        self._step: int | None = None
         self.stages: list[int] | None = None
         self.path = self._choose_path(transformation, named)
         with self.running():
@@ -55,13 +58,28 @@ class Engine:
             norms = gradients.norms(self.path.order)
             norm = owned(norms.total)
             if error_if_nonfinite:
-                gradients.raise_if_nonfinite(norm, self.path.order, self.names)
+                raise_if_nonfinite(norm, gradients, self.path.order, self.names)
             self.state = self.path.clip_(self.parameters, gradients, norms, self.state)
         return norm
 
     def metrics(self) -> dict[str, Tensor]:
         with self.running():
             return {name: owned(x) for name, x in self.path.metrics(self.state).items()}
+
+    def leaf_norms(self) -> dict[str, Tensor]:
+        with self.running():
+            return self.path.leaf_norms(self.state, self.all_names)
+
+    def log(self, every: int, metrics: Callable[[], Mapping[str, Tensor]]) -> None:
+        if not every:
+            return
+        # Counted on the host, so that only the steps that are logged wait for the device.
+        self._step = self.path.step_count(self.state) if self._step is None else self._step + 1
+        if self._step % every == 0:
+            log_step(self._step, metrics())
+
+    def restore(self, state: PyTree) -> None:
+        self.state, self._step = self.placed(state), None
 
     def placed(self, state: PyTree) -> PyTree:
         with running_on(self.device):
@@ -81,4 +99,5 @@ class Engine:
             self.stages = [len(names) for names in stages]
             if self.groups.pipeline is not None:
                 start = sum(self.stages[: self.groups.pipeline.rank()])
+                self.all_names = [f"{i}/{name}" for i, names in enumerate(stages) for name in names]
         return FastPath(recipe, sum(self.stages or [count]), slice(start, start + count))

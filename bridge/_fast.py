@@ -19,7 +19,7 @@ from funclip._skip import forget_if
 from funclip._state import ClipState
 from funclip.bridge._apply import scale_
 from funclip.bridge._dlpack import on_host, to_torch
-from funclip.bridge._gradients import Gradients
+from funclip.bridge._gradients import Gradients, owned
 
 
 class FastPath:
@@ -71,6 +71,16 @@ class FastPath:
 
     def metrics(self, state: ClipState) -> dict[str, Array]:
         return _metrics(state)
+
+    def step_count(self, state: ClipState) -> int:
+        return int(state.step_count)
+
+    def leaf_norms(self, state: ClipState, names: list[str]) -> dict[str, Tensor]:
+        if state.leaf_grad_norms is None:
+            raise ValueError(
+                "The clipper doesn't keep the leaves' norms. Pass it track_leaves=True."
+            )
+        return dict(zip(names, owned(state.leaf_grad_norms), strict=False))
 
     def _clamp_(self, gradients: Gradients, norms: Norms, state: ClipState) -> ClipState:
         limit, state = self._begin(norms, state)

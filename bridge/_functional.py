@@ -1,5 +1,7 @@
 """Replacements for the clipping functions of `torch.nn.utils`."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from funclip._checks import check_number
 from funclip._decide import clip_factor
+from funclip._logging import log_interval
 from funclip._order import Order
 from funclip.bridge._apply import scale_
 from funclip.bridge._dlpack import running_on, to_jax, to_torch
@@ -16,8 +19,10 @@ from funclip.bridge._dtensor import is_dtensor
 from funclip.bridge._gradients import Gradients, owned
 from funclip.bridge._groups import Groups, ParamToGroups
 from funclip.bridge._parameters import Tensors, as_list, distinct, parameter_list
+from funclip.bridge._report import log_step, raise_if_nonfinite
 
 TORCH_EPS = 1e-6  # what torch adds to the norm before it divides
+_logged_calls = itertools.count(1)  # a function has no state in which to count its steps
 
 
 def clip_grad_norm_(
@@ -51,16 +56,21 @@ def clip_grad_norm_(
         (tensor(5.), tensor([0.6000, 0.8000]))
     """
     limit, order = as_limit("max_norm", max_norm), Order.parse(norm_type)
-    groups = Groups(param_to_pgs, pipeline_group)
+    groups, every = Groups(param_to_pgs, pipeline_group), log_interval("every", None)
     parameters = parameter_list(parameters, stacklevel=2)
     with torch.no_grad():
         gradients = Gradients(parameters, groups)
-        total = gradients.norms(order).total
-        norm = owned(total)
+        norms = gradients.norms(order)
+        norm = owned(norms.total)
         if error_if_nonfinite:
-            gradients.raise_if_nonfinite(norm, order)
+            raise_if_nonfinite(norm, gradients, order)
         with running_on(gradients.device):
-            scale_(gradients.kinds, to_torch(_factor(total, limit)), foreach)
+            factor = to_torch(_factor(norms.total, limit))
+            scale_(gradients.kinds, factor, foreach)
+    if every and (step := next(_logged_calls)) % every == 0:
+        parts = {"sharded_grad_norm": norms.sharded, "replicated_grad_norm": norms.replicated}
+        decision = {"clip_threshold": limit, "clip_scale": factor.double().prod()}
+        log_step(step, {"grad_norm": norm, **parts, **decision})
     return norm
 
 
@@ -86,7 +96,7 @@ def get_total_norm(
         gradients = Gradients([owners.get(id(t), t) for t in tensors], groups, grads=tensors)
         norm = owned(gradients.norms(order).total)
         if error_if_nonfinite:
-            gradients.raise_if_nonfinite(norm, order)
+            raise_if_nonfinite(norm, gradients, order)
     return norm
 
 

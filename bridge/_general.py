@@ -9,6 +9,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from funclip._blame import leaf_norms
 from funclip._combine import Norms
 from funclip._metrics import metrics
 from funclip._order import EUCLIDEAN
@@ -17,7 +18,7 @@ from funclip._state import ClipState, states_of
 from funclip._trees import PyTree
 from funclip.bridge._dlpack import to_jax, to_torch
 from funclip.bridge._dtensor import is_dtensor
-from funclip.bridge._gradients import Gradients, home_device
+from funclip.bridge._gradients import Gradients, home_device, owned
 from funclip.bridge._views import stored_values
 
 _ADVICE = "Pass a funclip clipper itself, not wrapped or chained, to take the fast path."
@@ -38,7 +39,7 @@ class GeneralPath:
 
         def init(params: list[Array]) -> PyTree:
             inner = _own(self.transformation.init(self._tree(params)))
-            return {"norm": jnp.zeros(()), "inner": inner}
+            return {"norm": jnp.zeros(()), "steps": jnp.zeros((), jnp.int32), "inner": inner}
 
         device = home_device(parameters)
         state = jax.jit(init)([to_jax(p.to(device)) for p in parameters])
@@ -69,7 +70,7 @@ class GeneralPath:
         for grad, update in zip(gradients.local, list(map(to_torch, updates)), strict=True):
             if grad is not None:
                 grad.copy_(update)
-        return {"norm": norms.total, "inner": inner}
+        return {"norm": norms.total, "steps": state["steps"] + 1, "inner": inner}
 
     def forget_if(self, skipped: Array, before: PyTree, after: PyTree) -> PyTree:
         def undo(old: PyTree, new: PyTree) -> PyTree:
@@ -90,6 +91,13 @@ class GeneralPath:
     def metrics(self, state: PyTree) -> dict[str, Array]:
         found = metrics(state["inner"]) if states_of(ClipState, state["inner"]) else {}
         return {"grad_norm": state["norm"], **found}
+
+    def step_count(self, state: PyTree) -> int:
+        return int(state["steps"])
+
+    def leaf_norms(self, state: PyTree, names: list[str]) -> dict[str, Tensor]:
+        found = leaf_norms(state["inner"], self._tree([jnp.zeros(())] * len(names)))
+        return {name: owned(norm) for name, norm in found.items()}
 
     def _updates(
         self, grads: list[Array], state: PyTree, params: list[Array]

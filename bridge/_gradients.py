@@ -99,13 +99,6 @@ class Gradients:
             if term is not None:
                 term.mul_(torch.where(before == whole, 1, whole / before))
 
-    def raise_if_nonfinite(self, norm: Tensor, order: Order, names: Sequence[str] = ()) -> None:
-        if not norm.isfinite():
-            raise RuntimeError(
-                f"The total norm of order {order.p} for gradients from `parameters` is non-finite, "
-                "so it cannot be clipped. To clip anyway, set `error_if_nonfinite=False`."
-            )
-
 
 def home_device(parameters: Sequence[Tensor]) -> torch.device:
     return next((p.device for p in parameters if not p.is_meta), torch.device("cpu"))

@@ -6,6 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from funclip.bridge._collectives import gather_objects
+
 ParamToGroups = Mapping[Any, Sequence["dist.ProcessGroup"]]
 Spread = tuple["dist.ProcessGroup", ...]
 
@@ -46,12 +48,12 @@ class Groups:
         """Every stage's names. Per-leaf work also needs the ranks' leaves to match, so check."""
         spreads = [self.spread_of.get(id(p), ()) for p in parameters.values()]
         counts = [
-            _gather_objects((spreads.count(spread), spreads.count(())), group)
+            gather_objects((spreads.count(spread), spreads.count(())), group)
             for spread in self.spreads
             for group in spread
         ]
         names = list(parameters)
-        stages = [names] if self.pipeline is None else _gather_objects(names, self.pipeline)
+        stages = [names] if self.pipeline is None else gather_objects(names, self.pipeline)
         for found in counts:
             if len(set(found)) > 1:
                 raise ValueError(
@@ -71,9 +73,3 @@ def is_fsdp1(parameter: Tensor) -> bool:
 def _check_group(name: str, group: object) -> None:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{name} needs process groups that include this rank, got {group!r}.")
-
-
-def _gather_objects(value: object, group: "dist.ProcessGroup") -> list[Any]:
-    values = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from funclip._decide import Limit
 from funclip._fixed import clip_by_global_norm, clip_by_value
+from funclip._logging import log_interval
 from funclip.bridge._functional import TORCH_EPS, as_limit, clip_grad_value_
 from funclip.bridge._groups import Groups, ParamToGroups
 from funclip.bridge._stepper import Stepper
@@ -43,6 +44,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         skip_nonfinite: skip a step whose norm is NaN or inf, even without a scaler.
         skip_above: skip those, and spikes too: a number, a schedule or a rule.
         max_consecutive_skips: raise once this many steps in a row were skipped.
+        log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
 
     Example:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -72,8 +74,10 @@ class GradientClippingOptimizer(OptimizerWrapper):
         skip_nonfinite: bool = False,
         skip_above: Limit | None = None,
         max_consecutive_skips: int | None = None,
+        log_every: int | None = None,
     ) -> None:
         super().__init__(optimizer)
+        self._log_every = log_interval("log_every", log_every)
         self._limit = as_limit("max_gradient", max_gradient)
         self._mode = None if isinstance(clipping, optax.GradientTransformation) else _mode(clipping)
         if self._mode is None and (max_gradient, norm_type) != (0.1, 2.0):
@@ -96,7 +100,8 @@ class GradientClippingOptimizer(OptimizerWrapper):
         )
         # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
         self._has_history = self._mode is None or skips
-        self._measures = self._has_history or track_grad_norm or self._mode is GradientClipping.NORM
+        watched = track_grad_norm or self._log_every > 0
+        self._measures = self._has_history or watched or self._mode is GradientClipping.NORM
         self._last_norm: Tensor | None = None
 
     @property
@@ -107,6 +112,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
     def clip_grad_norm_(self) -> Tensor:
         """Clip now, as `step` would, and return the norm. The gradients must be unscaled."""
         self._last_norm = self._stepper.engine().clip_()
+        self._stepper.engine().log(self._log_every, self.metrics)
         return self._last_norm
 
     def metrics(self) -> dict[str, Tensor]:
@@ -114,6 +120,10 @@ class GradientClippingOptimizer(OptimizerWrapper):
         if not self._measures and self._last_norm is None:
             raise ValueError("Nothing is measured. Pass track_grad_norm=True.")
         return self._stepper.metrics()
+
+    def leaf_norms(self) -> dict[str, Tensor]:
+        """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
+        return self._stepper.engine().leaf_norms()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip and step. A closure's gradients are clipped each time that it is called."""
@@ -147,6 +157,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
         if self._measures or found_inf is not None:
             self._last_norm, go_on = self._stepper.prepare(scale, found_inf)
+            self._stepper.engine().log(self._log_every, self.metrics)
             return go_on
         if self._mode is GradientClipping.VALUE:
             clip_grad_value_(parameters, self._limit)

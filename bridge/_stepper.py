@@ -10,10 +10,11 @@ import optax
 import torch
 from torch import Tensor
 
+from funclip._blame import streak_error
 from funclip._checks import check_size
 from funclip._decide import Limit
 from funclip._metrics import skip_metrics
-from funclip._skip import Judge, streak_error
+from funclip._skip import Judge
 from funclip.bridge import _checkpoint
 from funclip.bridge._apply import scale_
 from funclip.bridge._dlpack import on_host, to_jax, to_torch
@@ -23,6 +24,7 @@ from funclip.bridge._fused import Fused
 from funclip.bridge._gradients import owned
 from funclip.bridge._groups import Groups
 from funclip.bridge._parameters import optimizer_parameters
+from funclip.bridge._report import blame
 
 
 class Stepper:
@@ -60,7 +62,7 @@ class Stepper:
             if len(named) != len(old.parameters):
                 self.check_can_grow()
             self._engine = new = Engine(named, self.transformation, old.groups)
-            new.state = new.placed(new.path.carry_over(old.state, new.state))
+            new.restore(new.path.carry_over(old.state, new.state))
         return self._engine
 
     def check_can_grow(self) -> None:
@@ -89,6 +91,10 @@ class Stepper:
                 spoiled = False if found_inf is None else to_jax(found_inf.to(engine.device).any())
                 skip_state = self._judge(norms.total, spoiled, engine.placed(skip_state))
                 skipped = skip_state.skipped
+            error = None  # made before clipping changes the gradients, and raised after it
+            if self.max_streak and (streak := int(skip_state.skipped_streak)) >= self.max_streak:
+                detail = blame(gradients, path.order, engine.names)
+                error = streak_error(streak, float(norms.total), detail)
             # A fused optimizer on an accelerator skips by itself, and the host need not know.
             blind = folds and not on_host(engine.device)
             go_on = skipped is None or blind or not to_torch(skipped)
@@ -108,9 +114,8 @@ class Stepper:
                 state if skipped is None else path.forget_if(skipped, engine.state, state)
             )
             self.skip_state, norm = skip_state, owned(norms.total)
-
-            if self.max_streak and (streak := int(skip_state.skipped_streak)) >= self.max_streak:
-                raise streak_error(streak, float(norm), "")
+        if error is not None:
+            raise error
         return norm, go_on
 
     def metrics(self) -> dict[str, Tensor]:
@@ -131,6 +136,7 @@ class Stepper:
             state = engine.placed(_checkpoint.load(saved, state, engine.device))
 
         def commit() -> None:
-            engine.state, self.skip_state = state["clip_state"], state["skip_state"]
+            engine.restore(state["clip_state"])
+            self.skip_state = state["skip_state"]
 
         return commit

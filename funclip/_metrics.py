@@ -7,8 +7,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
-from funclip._checks import check_size
-from funclip._skip import streak_error
 from funclip._state import ClipState, GuardState, SkipState, states_of
 from funclip._trees import PyTree
 
@@ -30,24 +28,9 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
     """
     return {
         prefix + name: value
-        for prefix, (state, guard) in find_states(opt_state).items()
+        for prefix, (_, state, guard) in find_states(opt_state).items()
         for name, value in (state_metrics(state) | _guard_metrics(guard)).items()
     }
-
-
-def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100) -> None:
-    """Raise a RuntimeError if a `guard` has skipped this many steps in a row.
-
-    It waits for the device, so call it outside `jit`, and as seldom as you log.
-    """
-    check_size("max_consecutive_skips", max_consecutive_skips, 1)
-    guards = states_of(GuardState, opt_state).values()
-    if not guards:
-        raise ValueError("There is no funclip.guard in opt_state, so no step is ever skipped.")
-    for guard in guards:
-        # Under pmap the state has one copy for each device.
-        if (streak := int(guard.skip_state.skipped_streak.max())) >= max_consecutive_skips:
-            raise streak_error(streak, float(guard.clip_state.grad_norm.max()), "")
 
 
 def state_metrics(state: ClipState) -> dict[str, Array]:
@@ -74,8 +57,8 @@ def _guard_metrics(guard: GuardState | None) -> dict[str, Array]:
     )
 
 
-def find_states(opt_state: PyTree) -> dict[str, tuple[ClipState, GuardState | None]]:
-    """Each clipper's state, with its guard's if it has one, by the prefix of its metrics."""
+def find_states(opt_state: PyTree) -> dict[str, tuple[KeyPath, ClipState, GuardState | None]]:
+    """Each clipper's path and state, and its guard's state, by the prefix of its metrics."""
     found = states_of(ClipState, opt_state)
     if not found:
         raise ValueError(
@@ -85,8 +68,8 @@ def find_states(opt_state: PyTree) -> dict[str, tuple[ClipState, GuardState | No
     guards = {
         (*p, GetAttrKey("clip_state")): s for p, s in states_of(GuardState, opt_state).items()
     }
-    pairs = [(state, guards.get(path)) for path, state in found.items()]
-    return dict(zip(_prefixes(list(found)), pairs, strict=True))
+    entries = [(path, state, guards.get(path)) for path, state in found.items()]
+    return dict(zip(_prefixes(list(found)), entries, strict=True))
 
 
 def _prefixes(paths: Sequence[KeyPath]) -> list[str]:

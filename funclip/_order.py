@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 # Stands for the norm of no values. Zero would not do: it wins every negative order.
@@ -84,6 +85,14 @@ class Order:
     def rescale(self, norm: Array, factor: Array) -> Array:
         """What `norm` becomes when every value is multiplied by a positive factor."""
         return norm if self.p == 0 else norm * factor
+
+    def shares(self, norms: np.ndarray) -> np.ndarray:
+        """The part of the whole that each of these finite norms makes up."""
+        if not norms.any():
+            return np.zeros_like(norms)
+        dominant = norms.max() if self.p >= 0 else norms[norms > 0].min()
+        powers = np.where(norms > 0, np.where(norms > 0, norms / dominant, 1) ** (self.p or 1), 0)
+        return powers / powers.sum()
 
     def derivative(
         self,

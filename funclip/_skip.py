@@ -79,10 +79,3 @@ def forget_if(skipped: Array, before: ClipState, after: ClipState) -> ClipState:
     old, new = ((state.rule_state, state.clip_count) for state in (before, after))
     rule_state, clip_count = select(skipped == 0, new, old)
     return after._replace(rule_state=rule_state, clip_count=clip_count)
-
-
-def streak_error(streak: int, norm: float, detail: str) -> RuntimeError:
-    return RuntimeError(
-        f"The last {streak} steps were all skipped, so training has stopped moving. The last "
-        f"gradient norm was {norm:.4g}.{detail}"
-    )

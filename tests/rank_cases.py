@@ -1,9 +1,11 @@
 """Cases that run on every rank of a real gloo group. `test_ranks.py` starts them."""
 
+import io
 import math
 import os
 import traceback
 import warnings
+from contextlib import redirect_stderr
 from datetime import timedelta
 from functools import cache
 
@@ -136,6 +138,15 @@ def plain_shards():
     assert_close([found["sharded_grad_norm"], found["replicated_grad_norm"]], [5, 12])
 
 
+def the_log_line_has_the_rank_and_both_parts():
+    shard, copy = holding(mine([3, -7], [2, 5]), [4])
+    tx = funclip.clip_by_global_norm(3.5, norm_type="inf")
+    with redirect_stderr(io.StringIO()) as stderr:
+        bridge.Clipper([shard, copy], tx, param_to_pgs=over_world(shard), log_every=1)()
+    expected = "step=1 sharded=7 replicated=4 total=7 limit=3.5 factor=0.5"
+    assert stderr.getvalue() == f"grad_norm rank={dist.get_rank()} {expected}\n"
+
+
 def ranks_may_hold_different_tables():
     params = holding(*mine([[3]], [[2], [2, 2, 2]]))
     groups = over_world(*params)
@@ -168,7 +179,7 @@ def bad_values_on_one_rank():
                 grads[where] = mine([1.0], [bad])
                 params = holding(*grads)
                 groups = over_world(params[0])
-                with pytest.raises(RuntimeError, match="non-finite"):
+                with pytest.raises(RuntimeError, match=f"Non-finite leaves: '{where}'"):
                     bridge.clip_grad_norm_(params, 1, order, True, param_to_pgs=groups)
                 assert_close(bridge.clip_grad_norm_(params, 1, order, param_to_pgs=groups), bad)
     params = holding(mine([3e30], [4e30]))
@@ -198,8 +209,9 @@ def pipeline_stages():
     params = holding(*mine([[3]], [[0], [4]]))
     assert_close(bridge.clip_grad_norm_(params, 99, **options), 5)
     assert_close(bridge.clip_grad_norm_(mine(params, []), 99, -1, **options), 3)
-    clipper = bridge.Clipper(params, funclip.clip_by_leaf_norm(3.5), **options)
+    clipper = bridge.Clipper(params, funclip.clip_by_leaf_norm(3.5, track_leaves=True), **options)
     assert_close([clipper(), params[-1].grad], [5, mine(3, 3.5)])
+    assert clipper.leaf_norms() == {"0/0": 3, "1/0": 0, "1/1": 4}
     assert_close(clipper.metrics()["clipped_grad_norm"], math.hypot(3, 3.5))
 
 

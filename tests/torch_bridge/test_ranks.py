@@ -42,6 +42,7 @@ class TestTwoRanks:
         "case",
         [
             cases.plain_shards,
+            cases.the_log_line_has_the_rank_and_both_parts,
             cases.ranks_may_hold_different_tables,
             cases.a_rank_with_nothing,
             cases.bad_values_on_one_rank,
