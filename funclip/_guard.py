@@ -1,6 +1,7 @@
 """Accumulate, unscale, clip, judge and step, in that order, from one norm."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from funclip._checks import check_size
 from funclip._clipper import Recipe, Transformation
 from funclip._decide import Limit, select
 from funclip._loss_scale import LossScale, next_scale
+from funclip._select import update_if
 from funclip._skip import Judge, forget_if
 from funclip._state import GuardState
 from funclip._trees import Leaves, PyTree, is_float, norm_dtype, widen
@@ -91,21 +93,29 @@ class _Guard:
         dtypes = self._dtypes(grads, params)
         if self.every == 1:
             values = [x.astype(dtype) for x, dtype in zip(grads.values, dtypes, strict=True)]
-            return self._step(grads._replace(values=values), dtypes, state, params, extra)
+            return self._step(grads._replace(values=values), dtypes, True, state, params, extra)
         mean = Leaves.of(state.grad_mean)
         values = [
             old + x.astype(old.dtype) / self.every
             for old, x in zip(mean.values, grads.values, strict=True)
         ]
-        updates, stepped = self._step(grads._replace(values=values), dtypes, state, params, extra)
-        due = state.micro_step + 1 >= self.every
-        return _zero_unless(due, updates), select(due, stepped, state)._replace(
+        due, grads = state.micro_step + 1 >= self.every, grads._replace(values=values)
+        updates, stepped = self._step(grads, dtypes, due, state, params, extra)
+        return updates, select(
+            due, stepped, state._replace(inner_state=stepped.inner_state)
+        )._replace(
             micro_step=jnp.where(due, 0, state.micro_step + 1),
             grad_mean=_zero_unless(~due, mean.rebuild(values)),
         )
 
     def _step(
-        self, grads: Leaves, dtypes: list[Any], state: GuardState, params: PyTree, extra: Any
+        self,
+        grads: Leaves,
+        dtypes: list[Any],
+        due: Any,
+        state: GuardState,
+        params: PyTree,
+        extra: Any,
     ) -> tuple[PyTree, GuardState]:
         unscale = 1 / state.loss_scale if self.scaling else None
         norms = self.recipe.norms(grads)
@@ -116,17 +126,16 @@ class _Guard:
         skip_state = self.judge.update(norm, bad_limit, state.skip_state, **extra)
 
         clipped = [x.astype(dtype) for x, dtype in zip(clipped, dtypes, strict=True)]
-        updates, inner = self.optimizer.update(
-            grads.rebuild(clipped), state.inner_state, params, **extra
-        )
-        taken = skip_state.skipped == 0
+        taken = (skip_state.skipped == 0) & due
+        update = partial(self.optimizer.update, grads.rebuild(clipped), state.inner_state, params)
+        updates, inner = update_if(taken, partial(update, **extra), state.inner_state)
         scale, streak = state.loss_scale, state.finite_streak
         if self.scaling:
             scale, streak = next_scale(self.scaling, scale, streak, jnp.isfinite(norm))
         return _zero_unless(taken, updates), state._replace(
             clip_state=forget_if(skip_state.skipped, state.clip_state, clip_state),
             skip_state=skip_state,
-            inner_state=select(taken, inner, state.inner_state),
+            inner_state=inner,
             loss_scale=scale,
             finite_streak=streak,
         )

@@ -185,9 +185,10 @@ def test_derivative_at_zero_is_the_identity(clip, limit):
     assert_close(jacobian, np.eye(2))
 
 
-def test_no_copy_of_float32_gradients_is_held_before_adamw():
+@pytest.mark.parametrize("join", [optax.chain, funclip.guard])
+def test_no_copy_of_float32_gradients_is_held_before_adamw(join):
     params = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 4
-    optimizer = optax.chain(funclip.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    optimizer = join(funclip.clip_by_global_norm(1.0), optax.adamw(1e-3))
 
     def step(params, state, grads):
         updates, state = optimizer.update(grads, state, params)

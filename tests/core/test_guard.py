@@ -242,3 +242,20 @@ def test_a_scaled_float16_penalty_is_right_or_skipped(size, scale, skips):
         assert_close(penalty(w, jnp.float16, size, opt_state=state), exact, rtol=5e-3)
         assert true_norm(grads / scale - slopes) < 0.01 * true_norm(slopes)
         assert (penalty(w, jnp.float16, size) == 0) == (size < 1), "unscaled, it underflows"
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        optax.adafactor(0.1),
+        optax.chain(optax.add_noise(0.1, 0.5, key=0), optax.lion(0.1)),
+        optax.contrib.schedule_free_adamw(0.1),
+        optax.apply_if_finite(optax.inject_hyperparams(optax.sgd)(0.1, momentum=0.9), 1),
+        optax.GradientTransformation(lambda p: (p, p, 0.0), lambda g, s, p: (s[0], (g, g, 1.0))),
+    ],
+    ids=["factored", "random key", "schedule-free", "with a branch", "one array twice"],
+)
+def test_any_optimizer_steps_as_if_the_bad_step_never_came(inner):
+    steps = run(funclip.guard(make("global"), inner), [GOOD, spoiled(math.nan), PARAMS, GOOD])
+    expected = run(optax.chain(make("global"), inner), [GOOD, PARAMS, GOOD])
+    assert_close([steps[i][0] for i in (0, 2, 3)], [updates for updates, _ in expected], 1e-5, 1e-7)
