@@ -15,6 +15,7 @@ from harness import print_table
 TABLES = {
     "bridge": torch_clip.speed,
     "first-call": torch_clip.first_call,
+    "adaptive": torch_clip.adaptive,
     "wrapper": torch_step.speed,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,

@@ -19,6 +19,7 @@ from harness import (
 )
 from torch import Tensor
 
+import funclip
 from funclip import bridge
 
 
@@ -75,6 +76,30 @@ def _contestants(
         "foreach": partial(clip, torch.nn.utils.clip_grad_norm_, foreach=True),
         "loop": partial(clip, torch.nn.utils.clip_grad_norm_, foreach=False),
     }
+
+
+def adaptive(device: str) -> Iterator[Row]:
+    """Clipper with each adaptive limit, idle on GPT-2 small, against one with a fixed limit."""
+    params = parameters(transformer(), torch.float32, device)
+    # Steady gradients and no cap keep each one idle, where the decision weighs most.
+    transformations = {
+        "fixed": funclip.clip_by_global_norm(1e9),
+        "track_leaves": funclip.clip_by_global_norm(1e9, track_leaves=True),
+        "autoclip": funclip.autoclip(),
+        "zclip": funclip.zclip(max_norm=None, warmup_steps=2),
+        "adagc": funclip.adagc(max_norm=1e9, warmup_steps=2),
+    }
+    clippers = {name: bridge.Clipper(params, tx) for name, tx in transformations.items()}
+    contestants: dict[str, Callable[[], object]] = dict(clippers)
+    contestants["track_leaves and metrics()"] = lambda: (tracked(), tracked.metrics())
+    tracked = clippers["track_leaves"]
+    times = in_turn(contestants, device, rounds=61)
+    for name in list(times)[1:]:
+        yield {
+            "Clipper": name,
+            "ms": f"{times[name]:.1f}",
+            "Over fixed": f"{times[name] / times['fixed'] - 1:+.0%}",
+        }
 
 
 def first_call(device: str) -> Iterator[Row]:

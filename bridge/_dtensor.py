@@ -41,6 +41,11 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.wait() if hasattr(tensor, "wait") else tensor  # a collective may be in flight
 
 
+def sharded_dims(tensor: Tensor) -> set[int]:
+    placements: Any = tensor.placements if is_dtensor(tensor) else ()
+    return {p.dim % tensor.ndim for p in placements if _shards(p)}
+
+
 class MeshGradients:
     """The gradients on one device mesh. Making this checks them; `settle` talks to other ranks."""
 

@@ -45,7 +45,7 @@ class Engine:
     @torch.no_grad()
     def gradients(self) -> Gradients:
         gradients = Gradients(self.parameters, self.groups, stages=self.stages, float64=self.wide)
-        self.path.check(gradients)
+        self.path.check(self.names, gradients)
         self.wide = gradients.dtype.itemsize == 8
         if gradients.device != self.device:  # the model has moved
             self.device = gradients.device
@@ -59,7 +59,7 @@ class Engine:
             norm = owned(norms.total)
             if error_if_nonfinite:
                 raise_if_nonfinite(norm, gradients, self.path.order, self.names)
-            self.state = self.path.clip_(self.parameters, gradients, norms, self.state)
+            self.state = self.path.clip_(gradients, norms, self.state)
         return norm
 
     def metrics(self) -> dict[str, Tensor]:
@@ -94,7 +94,7 @@ class Engine:
             return GeneralPath(transformation, None if positional else self.names)
         recipe, start = transformation.recipe, 0
         self.wide |= recipe.float64
-        if recipe.scope == "leaf" or recipe.track_leaves:
+        if recipe.scope in ("leaf", "unit") or recipe.track_leaves:
             stages = self.groups.stage_names(named)
             self.stages = [len(names) for names in stages]
             if self.groups.pipeline is not None:

@@ -17,9 +17,11 @@ from funclip._metrics import state_metrics
 from funclip._order import MAXIMUM
 from funclip._skip import forget_if
 from funclip._state import ClipState
+from funclip._units import Units
 from funclip.bridge._apply import scale_
 from funclip.bridge._dlpack import on_host, to_torch
 from funclip.bridge._gradients import Gradients, owned
+from funclip.bridge._units import check_units, clip_units_
 
 
 class FastPath:
@@ -38,15 +40,15 @@ class FastPath:
         # The state depends only on the number of leaves, and on whether JAX is in 64-bit mode.
         return jax.jit(lambda: self.recipe.init([jnp.zeros(())] * (self.count or 1)))()
 
-    def check(self, gradients: Gradients) -> None:
-        if self.recipe.scope == "value":
+    def check(self, names: Sequence[str], gradients: Gradients) -> None:
+        if isinstance(self.recipe.clip_within, Units):
+            check_units(self.recipe.clip_within, names, gradients)
+        elif self.recipe.scope == "value":
             gradients.check_real()
 
-    def clip_(
-        self, parameters: Sequence[Tensor], gradients: Gradients, norms: Norms, state: ClipState
-    ) -> ClipState:
+    def clip_(self, gradients: Gradients, norms: Norms, state: ClipState) -> ClipState:
         if not self.has_factor:
-            return self._clamp_(gradients, norms, state)
+            return self._clip_within_(gradients, norms, state)
         factor, state = self.decide(gradients, norms, state)
         scale_(gradients.kinds, factor)
         return state
@@ -82,12 +84,16 @@ class FastPath:
             )
         return dict(zip(names, owned(state.leaf_grad_norms), strict=False))
 
-    def _clamp_(self, gradients: Gradients, norms: Norms, state: ClipState) -> ClipState:
+    def _clip_within_(self, gradients: Gradients, norms: Norms, state: ClipState) -> ClipState:
         limit, state = self._begin(norms, state)
         _check_limit(gradients, state)
-        peak = gradients.norms(MAXIMUM).total
-        gradients.clamp_(to_torch(limit))
-        return _finish_clamp(state, gradients.norms(self.order).total, peak, limit)
+        if isinstance(units := self.recipe.clip_within, Units):
+            losses = clip_units_(units, gradients, norms, limit, self.recipe.eps, self.mine)
+            peak, allowed = gradients.norms(MAXIMUM, of=losses).total, jnp.zeros_like(limit)
+        else:
+            peak, allowed = gradients.norms(MAXIMUM).total, limit
+            gradients.clamp_(to_torch(limit))
+        return _finish(state, gradients.norms(self.order).total, peak, allowed)
 
     def _decision(self, norms: Norms, state: ClipState) -> tuple[Array, ClipState]:
         factor, state = self.recipe.decide(self._unpadded(norms), state)
@@ -111,5 +117,5 @@ _metrics = jax.jit(state_metrics)
 
 
 @jax.jit
-def _finish_clamp(state: ClipState, after: Array, peak: Array, limit: Array) -> ClipState:
+def _finish(state: ClipState, after: Array, peak: Array, limit: Array) -> ClipState:
     return finish(state, after, ~clip_factor(peak, limit).is_one)

@@ -45,7 +45,7 @@ class GeneralPath:
         state = jax.jit(init)([to_jax(p.to(device)) for p in parameters])
         return jax.block_until_ready(state)
 
-    def check(self, gradients: Gradients) -> None:
+    def check(self, names: Sequence[str], gradients: Gradients) -> None:
         if not gradients.layout.is_local:
             raise ValueError(f"This transformation would see only this rank's shards. {_ADVICE}")
         for grad in gradients.local:
@@ -54,10 +54,8 @@ class GeneralPath:
                     f"A sparse or expanded gradient can't hold arbitrary updates. {_ADVICE}"
                 )
 
-    def clip_(
-        self, parameters: Sequence[Tensor], gradients: Gradients, norms: Norms, state: PyTree
-    ) -> PyTree:
-        device = gradients.device
+    def clip_(self, gradients: Gradients, norms: Norms, state: PyTree) -> PyTree:
+        parameters, device = gradients.parameters, gradients.device
         # Zeros stand in for missing gradients, so that one program serves every step.
         grads = [
             torch.zeros_like(p, device=device) if g is None else g.to(device)
@@ -102,7 +100,9 @@ class GeneralPath:
     def _updates(
         self, grads: list[Array], state: PyTree, params: list[Array]
     ) -> tuple[list[Array], PyTree]:
-        updates, state = self.transformation.update(self._tree(grads), state, self._tree(params))
+        updates, state = self.transformation.update(
+            self._tree(grads), state, self._tree(params), output_axis_first=True
+        )
         return _own((updates if self.names is None else [updates[n] for n in self.names], state))
 
     def _tree(self, leaves: list[Array]) -> PyTree:

@@ -42,6 +42,7 @@ class Gradients:
         float64: bool = False,
     ) -> None:
         grads = [p.grad for p in parameters] if grads is None else grads
+        self.parameters, self.groups = parameters, groups
         self.layout = Layout(parameters, grads, groups, stages)
         self.local = list(grads)
         if set(map(type, grads)) - {Tensor, NoneType}:

@@ -109,7 +109,7 @@ class Stepper:
             else:
                 if unscale is not None:
                     gradients.unscale_(unscale)
-                state = path.clip_(engine.parameters, gradients, norms, engine.state)
+                state = path.clip_(gradients, norms, engine.state)
             engine.state = (
                 state if skipped is None else path.forget_if(skipped, engine.state, state)
             )

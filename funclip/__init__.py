@@ -1,5 +1,6 @@
 """Gradient clipping that tells you what it did. For torch, see `funclip.bridge`."""
 
+from funclip._adaptive import adagc, autoclip, zclip
 from funclip._blame import check_skips, leaf_norms, leaf_report
 from funclip._combine import global_norm
 from funclip._embedding import EmbeddingMonitor, embedding_input_stats
@@ -13,12 +14,16 @@ from funclip._penalty import gradient_penalty
 from funclip._plots import plot_leaf_norms, plot_norms
 from funclip._skip import spike_limit
 from funclip._state import ClipState
+from funclip._units import adaptive_grad_clip
 
 __all__ = [
     "ClipState",
     "EmbeddingMonitor",
     "History",
     "LossScale",
+    "adagc",
+    "adaptive_grad_clip",
+    "autoclip",
     "check_skips",
     "clip_by_global_norm",
     "clip_by_leaf_norm",
@@ -35,4 +40,5 @@ __all__ = [
     "plot_norms",
     "scale_loss",
     "spike_limit",
+    "zclip",
 ]

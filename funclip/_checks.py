@@ -33,8 +33,8 @@ def check_non_negative(name: str, value: object) -> None:
 
 def check_size(name: str, value: object, least: int, most: int = 2**31 - 1) -> None:
     """For a whole number that shapes the program, and so can't be traced."""
-    if isinstance(value, jax.core.Tracer):
-        raise ValueError(f"{name} must be known at compile time: list it in static_args.")
+    if isinstance(value, jax.Array):
+        raise ValueError(f"{name} must be a plain int. Under inject_hyperparams, use static_args.")
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or not least <= value <= most:  # type: ignore[operator]
         raise ValueError(f"{name} must be a whole number from {least} to {most}, got {value!r}.")

@@ -1,6 +1,6 @@
 """Where each leaf lives under `shard_map` and `pmap`, and the collectives that follow."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -40,10 +40,10 @@ def check_specs(shard_specs: PyTree) -> None:
 
 
 def find_spreads(leaves: Leaves, shard_specs: PyTree) -> tuple[Spread, ...]:
-    # Matching by path also serves the pruned trees that `masked` and `partition` hand over.
-    specs = dict(jax.tree.leaves_with_path(shard_specs, is_leaf=lambda spec: spec is None))
     spreads = []
-    for path, x in zip(leaves.paths, leaves.values, strict=True):
+    for path, x, by_dim in zip(
+        leaves.paths, leaves.values, mapped_axes(leaves, shard_specs), strict=True
+    ):
         varying = jax.typeof(x).manual_axis_type.varying
         if varying and shard_specs is None:
             raise ValueError(
@@ -51,13 +51,22 @@ def find_spreads(leaves: Leaves, shard_specs: PyTree) -> tuple[Spread, ...]:
                 "so its local norm is not the gradient's. Pass shard_specs, the PartitionSpecs of "
                 "the gradients; if they are per-device gradients, average them first."
             )
+        shards = sorted((axis for axes in by_dim for axis in axes), key=str)
+        spreads.append(Spread(tuple(shards), tuple(sorted(varying - set(shards), key=str))))
+    return tuple(spreads)
+
+
+def mapped_axes(leaves: Leaves, shard_specs: PyTree) -> Iterator[list[tuple[Hashable, ...]]]:
+    """For each leaf, the mapped axes that split each of its dimensions."""
+    # Matching by path also serves the pruned trees that `masked` and `partition` hand over.
+    specs = dict(jax.tree.leaves_with_path(shard_specs, is_leaf=lambda spec: spec is None))
+    for path, x in zip(leaves.paths, leaves.values, strict=True):
         prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in specs), None)
         if prefix is None:
             raise ValueError(f"shard_specs has no entry for leaf {leaf_name(path)!r}.")
-        named = jax.tree.leaves(tuple(specs[prefix] or ()))
-        shards = sorted((axis for axis in named if _is_mapped(axis, x)), key=str)
-        spreads.append(Spread(tuple(shards), tuple(sorted(varying - set(shards), key=str))))
-    return tuple(spreads)
+        entries = list(specs[prefix] or ())
+        entries += [None] * (x.ndim - len(entries))
+        yield [tuple(a for a in jax.tree.leaves(entry) if _is_mapped(a, x)) for entry in entries]
 
 
 def _is_mapped(axis: Hashable, x: Array) -> bool:

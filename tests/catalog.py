@@ -6,6 +6,10 @@ CLIPPERS = {
     "global": (funclip.clip_by_global_norm, (1.0,)),
     "leaf": (funclip.clip_by_leaf_norm, (1.0,)),
     "value": (funclip.clip_by_value, (0.5,)),
+    "autoclip": (funclip.autoclip, ()),
+    "zclip": (funclip.zclip, ()),
+    "adagc": (funclip.adagc, ()),
+    "unitwise": (funclip.adaptive_grad_clip, (0.1,)),
 }
 
 

@@ -122,6 +122,10 @@ def agrees_with_one_process(strategy):
     compare([lambda m=m: in_two_steps(list(m.parameters())) for m in models])
     for name in CLIPPERS:
         clippers = [bridge.Clipper(model, make(name)) for model in models]
+        if name == "unitwise" and strategy in ("tp", "fsdp2 over tp"):
+            with pytest.raises(ValueError, match=r"'2.weight': its units are split"):
+                clippers[0]()
+            continue
         compare([lambda c=c: with_metrics(c) for c in clippers])
 
 
@@ -168,7 +172,10 @@ def a_rank_with_nothing():
         ]
         assert_close(bridge.clip_grad_norm_(params, 99, order), expected)
     for name in CLIPPERS:
-        assert_close(bridge.Clipper(params, make(name))() > 0, 1)
+        for p, values in zip(params, ([3, 4], [12]), strict=True):
+            if p.grad is not None:
+                p.grad.to_local().copy_(torch.tensor(values))
+        assert_close(bridge.Clipper(params, make(name))(), 13)
 
 
 def bad_values_on_one_rank():

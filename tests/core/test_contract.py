@@ -39,12 +39,13 @@ def test_the_catalog_lists_every_clipper():
 
 
 def test_it_clips_and_keeps_the_unclipped_norm(clipper, strict):
-    updates, state = clipper.update(GRADS, clipper.init(PARAMS), params=PARAMS, unknown="ignored")
+    _, start = jax.jit(clipper.update)(PARAMS, clipper.init(PARAMS), PARAMS)
+    updates, state = clipper.update(GRADS, start, params=PARAMS, unknown="ignored")
     assert isinstance(clipper, optax.GradientTransformationExtraArgs)
     assert true_norm(updates) < NORM
     assert_close(optax.tree.get(state, "grad_norm"), NORM)
     assert_close(state.clipped_grad_norm, true_norm(updates))
-    assert_close((updates, state), once(clipper))
+    assert_close((updates, state), jax.jit(clipper.update)(GRADS, start, PARAMS))
 
 
 def test_chain(clipper):

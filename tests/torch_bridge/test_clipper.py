@@ -177,3 +177,33 @@ def test_results_are_the_callers_to_change():
     clipper.metrics()["grad_norm"].zero_()
     clipper.state_dict()["state"]["grad_norm"].zero_()
     assert clipper.metrics()["grad_norm"] == 5
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [funclip.autoclip(window=4), funclip.zclip(warmup_steps=3), funclip.adagc(warmup_steps=3)],
+    ids=["autoclip", "zclip", "adagc"],
+)
+def test_adaptive_limits_follow_the_core_through_a_checkpoint(tx):
+    params = holding([0, 0], [0])
+    clipper, state, update = bridge.Clipper(params, tx), tx.init([0.0, 0.0]), jax.jit(tx.update)
+    for step in range(30):
+        for p in params:
+            p.grad.normal_(0, 5 if step % 7 == 6 else 0.2)
+        expected, state = update([p.grad.numpy().copy() for p in params], state)
+        clipper()
+        assert_close(grads_of(params), expected, rtol=1e-5)
+        if step == 10:
+            saved, clipper = through_a_file(clipper.state_dict()), bridge.Clipper(params, tx)
+            clipper.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["fast", "general"])
+@pytest.mark.parametrize("shape", [(4, 3), (4, 3, 2), (4, 3, 2, 2)])
+def test_unitwise_clipping_takes_the_first_axis_as_the_output(device, wrap, shape):
+    params = holding(torch.randn(shape, device=device), None)
+    rows = wide(params[0].grad).reshape(4, -1)
+    limit = 0.8 * rows.shape[1] ** 0.5  # the weights are ones
+    bridge.Clipper(params, wrap(funclip.adaptive_grad_clip(0.8)))()
+    expected = [row * min(1, limit / true_norm(row)) for row in rows]
+    assert_close(list(params[0].grad.view(4, -1)), expected)
