@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import Row, in_turn, transformer, versus
+from harness import Row, in_turn, milliseconds, small_tensors, transformer, versus
 
 import funclip
 
@@ -48,6 +49,24 @@ def guard(device: str) -> Iterator[Row]:
     peer = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), adamw), 100)
     times = in_turn({"ours": Step(ours, grads), "peer": Step(peer, grads)})
     yield versus("float32", times["ours"], times["peer"])
+
+
+def compile_time(device: str) -> Iterator[Row]:
+    """Tracing and compiling the transformation alone at 1,000 leaves, against optax's."""
+    trees = {"Transformer, 83 layers": transformer(layers=83), "Small tensors": small_tensors()}
+    place = jax.sharding.SingleDeviceSharding(jax.devices(device)[0])
+
+    def compile_(clipper: optax.GradientTransformation, tree: Any) -> None:
+        jax.clear_caches()
+        jax.jit(clipper.update).lower(tree, jax.eval_shape(clipper.init, tree)).compile()
+
+    for name, shapes in trees.items():
+        tree = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=place) for shape in shapes]
+        ours, peer = (
+            milliseconds(partial(compile_, module.clip_by_global_norm(1.0), tree), "cpu")
+            for module in (funclip, optax)
+        )
+        yield versus(f"{name}, {len(set(shapes))} shapes", ours, peer)
 
 
 def speed(device: str) -> Iterator[Row]:

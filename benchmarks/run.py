@@ -8,6 +8,7 @@ import optax
 import optax_step
 import torch
 import torch_clip
+import torch_growth
 import torch_ranks
 import torch_step
 from harness import print_table
@@ -15,10 +16,14 @@ from harness import print_table
 TABLES = {
     "bridge": torch_clip.speed,
     "first-call": torch_clip.first_call,
+    "others": torch_clip.others,
+    "growth": torch_growth.growth,
+    "crossings": torch_growth.crossings,
     "adaptive": torch_clip.adaptive,
     "wrapper": torch_step.speed,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,
+    "compile": optax_step.compile_time,
     "guard": optax_step.guard,
     "embedding": embedding.speed,
 }

@@ -40,7 +40,7 @@ WORKS = [
     Work("GPT-2 float16", transformer(), torch.float16),
     Work("GPT-2 float32, inf-norm", transformer(), order=torch.inf),
     Work("GPT-2 bfloat16, inf-norm", transformer(), torch.bfloat16, torch.inf),
-    Work("GPT-2 float32, misaligned", transformer(), misaligned=True),
+    Work("GPT-2 float32, misaligned views", transformer(), misaligned=True),
     Work("1,000 small tensors", small_tensors()),
     Work("10 small tensors", small_tensors(10)),
 ]
@@ -54,7 +54,9 @@ def speed(device: str) -> Iterator[Row]:
         words = flat[: len(flat) // 2 * 2].view(torch.float32)
         bare = in_turn({"read": words.sum, "multiply": partial(flat.mul_, 1.0)}, device)
         for firing in (False, True):
-            times = in_turn(_contestants(params, work.order, firing), device)
+            contestants = _contestants(params, work.order, firing)
+            del contestants["compiled"]
+            times = in_turn(contestants, device)
             floor = bare["read"] + bare["multiply"] * firing
             name = f"{work.name}, {'firing' if firing else 'idle'}"
             row = versus(name, times["ours"], min(times["foreach"], times["loop"]))
@@ -73,9 +75,34 @@ def _contestants(
 
     return {
         "ours": partial(clip, bridge.clip_grad_norm_),
+        "compiled": partial(clip, lambda p, x, order: _compiled_clip(p, torch.tensor(x), order)),
         "foreach": partial(clip, torch.nn.utils.clip_grad_norm_, foreach=True),
         "loop": partial(clip, torch.nn.utils.clip_grad_norm_, foreach=False),
     }
+
+
+def others(device: str) -> Iterator[Row]:
+    """Against torch.compile of torch's clip, and clip_grad_value_ against torch's."""
+    for work in WORKS[:2]:
+        params = work.parameters(device)
+        for firing in (False, True):
+            contestants = _contestants(params, work.order, firing)
+            times = in_turn({name: contestants[name] for name in ("ours", "compiled")}, device)
+            name = f"{work.name}, {'firing' if firing else 'idle'}, compiled peer"
+            yield versus(name, times["ours"], times["compiled"])
+        by_value = {
+            "ours": partial(bridge.clip_grad_value_, params, 0.1),
+            "foreach": partial(torch.nn.utils.clip_grad_value_, params, 0.1, foreach=True),
+            "loop": partial(torch.nn.utils.clip_grad_value_, params, 0.1, foreach=False),
+        }
+        times = in_turn(by_value, device)
+        yield versus(f"{work.name}, by value", times.pop("ours"), min(times.values()))
+
+
+@torch.compile(fullgraph=True)
+def _compiled_clip(params: list[Tensor], limit: Tensor, order: float) -> None:
+    norm = torch.nn.utils.get_total_norm([p.grad for p in params if p.grad is not None], order)
+    torch.nn.utils.clip_grads_with_norm_(params, 1.0, norm / limit)  # a float would recompile
 
 
 def adaptive(device: str) -> Iterator[Row]:

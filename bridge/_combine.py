@@ -47,6 +47,7 @@ class Layout:
         self.pipeline, self.stages = groups.pipeline, stages
         self.columns = np.arange(len(parameters))
         self.size = bucket(len(parameters) + len(groups.spreads) + 1, 256)
+        self.has_foreign = False  # a DTensor of which this rank holds no part
         self.rounds: list[Round] = []
         self.meshes: list[MeshGradients] = []
         self.plain: dict[Spread, list[int]] = {spread: [] for spread in (*groups.spreads, ())}
@@ -54,7 +55,9 @@ class Layout:
         if not self.is_local:
             self._sort(parameters, grads, groups)
             self.is_local = not (self.meshes or groups.spreads or self.pipeline is not None)
-        if not self.is_local and stages is None:
+        if self.is_local and stages is None:
+            self.columns[:] = 0
+        elif stages is None:
             for column, (spread, slots) in enumerate(self.plain.items(), len(parameters)):
                 self.columns[slots] = column
                 self.plain[spread] = [column]
@@ -80,11 +83,15 @@ class Layout:
         for mesh, slots in on_mesh.items():
             if mesh.get_coordinate() is not None:
                 self.meshes.append(MeshGradients(slots, parameters, grads, mesh))
-            elif self.pipeline is None:
-                raise ValueError(
-                    "A parameter is on a mesh that lacks this rank. If the meshes are stages of "
-                    "one model, pass a pipeline_group that has one rank of each."
-                )
+            else:
+                self.has_foreign = True
+
+    def check_complete(self) -> None:
+        if self.has_foreign and self.pipeline is None:
+            raise ValueError(
+                "A parameter is on a mesh that lacks this rank. If the meshes are stages of one "
+                "model, pass a pipeline_group that has one rank of each."
+            )
 
     def settle(self, values: list[Tensor | None], device: torch.device) -> None:
         """Plan the rounds. The first collectives are here, so all checks must come before."""

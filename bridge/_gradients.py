@@ -71,13 +71,15 @@ class Gradients:
         self, order: Order, of: Sequence[Tensor | None] | None = None, unscale: Tensor | None = None
     ) -> Norms:
         """The norms over all ranks of the gradients, or `of` tensors spread like them."""
+        self.layout.check_complete()
         whole, layout = self.whole(), self.layout
+        factor = None if unscale is None else to_jax(unscale.double())
         same = of is None and not layout.meshes
         kinds = self.kinds if same else sort_by_kind(whole if of is None else of)
         local = measure(kinds, layout.columns, layout.size, order, self.dtype, self.device)
         with running_on(self.device):
-            if unscale is not None:  # before the ranks meet, since their scales may differ
-                local = _rescale(local, to_jax(unscale.double()), order)
+            if factor is not None:  # before the ranks meet, since their scales may differ
+                local = _rescale(local, factor, order)
             return _summarize(*layout.combine(local, order), order, self.dtype)
 
     def unscale_(self, unscale: Tensor) -> None:

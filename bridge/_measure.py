@@ -21,7 +21,7 @@ from funclip._measure import array_norms, batches
 from funclip._order import Order, Segments
 from funclip.bridge._dlpack import running_on, to_jax, to_torch
 from funclip.bridge._pack import SIZES, packed_norms
-from funclip.bridge._views import counted_values, flat_view, split_aligned, split_to_fit
+from funclip.bridge._views import counted_values, flat_view, join_views, split_aligned, split_to_fit
 
 # Tensors with the same device, dtype and layout, and their positions in the caller's list.
 Kinds = dict[tuple[torch.device, torch.dtype, torch.layout], tuple[list[int], list[Tensor]]]
@@ -52,6 +52,8 @@ def measure(
     for (place, _, layout), (slots, tensors) in kinds.items():
         read = _dense_norms if layout == torch.strided else _sparse_norms
         their_columns = columns[slots]
+        if layout == torch.strided:
+            tensors, their_columns = join_views(tensors, their_columns)
         with running_on(place):
             for indices, norms in read(tensors, order, dtype):
                 owners.append(their_columns[indices])

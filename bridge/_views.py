@@ -1,5 +1,8 @@
 """Views that let any layout of gradient be read in flat pieces, and written in place."""
 
+from collections import defaultdict
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,6 +36,32 @@ def flat_view(tensor: Tensor) -> Tensor | None:
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
     whole = tensor.is_contiguous() and tensor.data_ptr() % tensor.itemsize == 0
     return tensor.view(-1) if whole and not tensor.is_neg() else None
+
+
+def join_views(tensors: list[Tensor], columns: np.ndarray) -> tuple[list[Tensor], np.ndarray]:
+    """Replace views that fill a buffer, such as a DDP bucket, by the buffer, which crosses once.
+
+    Only whole buffers are joined. A part's size would change with the set of gradients.
+    """
+    if not any(map(Tensor.storage_offset, tensors)):
+        return tensors, columns
+    buffers = defaultdict(list)
+    for i, (tensor, column) in enumerate(zip(tensors, columns.tolist(), strict=True)):
+        buffers[tensor.untyped_storage().data_ptr(), column].append(i)
+    joined: list[tuple[Tensor, int]] = []
+    for (_, column), members in buffers.items():
+        joined += [(tensor, column) for tensor in _as_one([tensors[i] for i in members])]
+    return [tensor for tensor, _ in joined], np.array([column for _, column in joined])
+
+
+def _as_one(views: list[Tensor]) -> list[Tensor]:
+    if len(views) == 1 or not all(map(Tensor.is_contiguous, views)):
+        return views
+    starts, sizes = np.array(sorted((view.storage_offset(), view.numel()) for view in views)).T
+    spare = views[0].untyped_storage().nbytes() - sizes.sum() * views[0].itemsize
+    if spare > ALIGNMENT or (starts[1:] != (starts + sizes)[:-1]).any():
+        return views
+    return [views[0].as_strided((int(sizes.sum()),), (1,), int(starts[0]))]
 
 
 def split_aligned(flat: Tensor) -> tuple[Tensor, list[Tensor]]:

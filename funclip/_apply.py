@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from funclip._decide import Factor
 from funclip._trees import widen
@@ -18,8 +18,25 @@ def scale_leaves(leaves: list[Array], factor: Factor) -> list[Array]:
 def scale(x: Array, factor: Factor) -> Array:
     wide = widen(x, factor.value.dtype)
     scaled = wide * factor.value.astype(wide.dtype) * factor.shift.astype(wide.dtype)
-    # A product with one would flush subnormals.
-    return jnp.where(factor.is_one, x, scaled.astype(x.dtype))
+    if (x.dtype, scaled.dtype) == (jnp.bfloat16, jnp.float32):
+        return lax.platform_dependent(factor.is_one, x, scaled, cpu=_round_by_bits, default=_round)
+    return _round(factor.is_one, x, scaled)
+
+
+def _round(idle: Array, x: Array, scaled: Array) -> Array:
+    return jnp.where(idle, x, scaled.astype(x.dtype))  # a product with one would flush subnormals
+
+
+@jax.custom_jvp
+def _round_by_bits(idle: Array, x: Array, scaled: Array) -> Array:
+    """`_round` to bfloat16. XLA deems the plain cast too dear to fuse twice, and stores a copy."""
+    bits = lax.reduce_precision(scaled, exponent_bits=8, mantissa_bits=7).view(jnp.uint32) >> 16
+    return jnp.where(idle, x.view(jnp.uint16), bits.astype(jnp.uint16)).view(jnp.bfloat16)
+
+
+@_round_by_bits.defjvp
+def _round_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _round_by_bits(*primals), _round(primals[0], *tangents[1:])
 
 
 @jax.jit

@@ -55,7 +55,7 @@ def array_norms(arrays: list[Array], order: Order, dtype: np.dtype, whole: bool)
         norms, stored = partial(_norms, order=order, dtype=dtype, branch=True), arrays[0].dtype
         # XLA streams these sums from memory. For the others it would first copy each array.
         streams = order.is_euclidean and stored in (jnp.bfloat16, jnp.float32, jnp.float64)
-        if whole and not streams and arrays[0].size > _CHUNK:
+        if whole and not streams and _CHUNK < arrays[0].size <= jnp.iinfo(jnp.result_type(int)).max:
             return jax.vmap(order.combine, in_axes=1)(_map_chunks(norms, arrays))
         return _apart(norms, arrays, dtype) if stored == jnp.bfloat16 else norms(arrays)
 
@@ -98,6 +98,7 @@ def _map_chunks(norms: Callable[[list[Array]], Array], arrays: list[Array]) -> A
         if flat.dtype != jnp.bfloat16:
             return lax.dynamic_slice_in_dim(flat, i * _CHUNK, _CHUNK)
         # Slice the raw bits. To slice bfloat16, XLA would widen the whole array first.
+        flat, i = lax.optimization_barrier((flat, i))  # or the view is copied, before the loop
         bits = lax.dynamic_slice_in_dim(flat.view(jnp.uint16), i * _CHUNK, _CHUNK)
         return bits.view(jnp.bfloat16)
 

@@ -11,6 +11,8 @@ from jax.test_util import check_grads
 from oracles import assert_close, assert_same_bits, true_norm, wide
 
 import funclip
+from funclip._apply import scale
+from funclip._decide import Factor
 
 pytestmark = pytest.mark.usefixtures("strict")
 FIXED = [funclip.clip_by_global_norm, funclip.clip_by_leaf_norm, funclip.clip_by_value]
@@ -186,8 +188,9 @@ def test_derivative_at_zero_is_the_identity(clip, limit):
 
 
 @pytest.mark.parametrize("join", [optax.chain, funclip.guard])
-def test_no_copy_of_float32_gradients_is_held_before_adamw(join):
-    params = [jax.ShapeDtypeStruct((512, 512), jnp.float32)] * 4
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_no_copy_of_the_gradients_is_held_before_adamw(join, dtype):
+    params = [jax.ShapeDtypeStruct((512, 512), dtype)] * 4
     optimizer = join(funclip.clip_by_global_norm(1.0), optax.adamw(1e-3))
 
     def step(params, state, grads):
@@ -198,3 +201,13 @@ def test_no_copy_of_float32_gradients_is_held_before_adamw(join):
         state = jax.eval_shape(optimizer.init, params)
         compiled = jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 512 * 512
+
+
+def test_bfloat16_is_rounded_and_differentiated_as_by_a_plain_cast():
+    every = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16)
+    with np.errstate(invalid="ignore"):
+        grads = every[~(abs(every.astype(np.float32)) < 1e-30)]  # with NaN and inf
+    factor = Factor(jnp.float32(0.3), jnp.float32(1))
+    expected = (jnp.asarray(grads, jnp.float32) * 0.3).astype(jnp.bfloat16)
+    assert_close(scale(grads, factor).astype(jnp.float32), expected.astype(jnp.float32), rtol=0)
+    assert_close(jax.grad(scale)(jnp.bfloat16(2), factor), jnp.bfloat16(0.3))

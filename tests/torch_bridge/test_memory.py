@@ -165,3 +165,23 @@ def test_a_first_call_in_inference_mode_spoils_no_later_one():
 def test_cuda_with_a_cpu_only_jaxlib_says_what_to_install():
     with pytest.raises(RuntimeError, match=r"jax\[cuda"):
         _dlpack.jax_device(torch.device("cuda:0"))
+
+
+@pytest.mark.parametrize("order", [2, -1])
+def test_views_that_fill_a_buffer_cross_once_and_others_are_not_joined(monkeypatch, order):
+    views, crossings = list(torch.randn(200_001)[1:].split(50_000)), []
+    monkeypatch.setattr(
+        _measure, "to_jax", lambda x: crossings.append(x.numel()) or _dlpack.to_jax(x)
+    )
+    for grads, bodies in [
+        (views[::-1], 1),
+        (views[:3], 3),
+        ([*views[:3], views[0][:]], 4),
+        ([*views[:3], views[3].view(2, -1).T], 4),
+    ]:
+        crossings.clear()
+        assert_close(bridge.get_total_norm(grads, order), true_norm(grads, order))
+        assert sum(size > 40_000 for size in crossings) == bodies
+    clipper = bridge.Clipper(holding(*views), funclip.clip_by_value(9.0, track_leaves=True))
+    clipper()
+    assert_close(list(clipper.leaf_norms().values()), list(map(true_norm, views)))
