@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import optax
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -56,12 +57,14 @@ class Clipper:
         self._engine = Engine(named, transformation, Groups(param_to_pgs, pipeline_group))
         self._error_if_nonfinite = error_if_nonfinite
 
+    @torch.compiler.disable
     def __call__(self) -> Tensor:
         """Clip in place, and return the norm before clipping."""
         norm = self._engine.clip_(self._error_if_nonfinite)
         self._engine.log(self._log_every, self.metrics)
         return norm
 
+    @torch.compiler.disable
     def metrics(self) -> dict[str, Tensor]:
         """What the last call did, as scalar tensors. See `funclip.metrics`."""
         return self._engine.metrics()

@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funclip._fork import check_not_forked
+
 ALIGNMENT = 64  # bytes; XLA copies a buffer that starts anywhere else
 
 # JAX would take most of the GPU's memory at its first use. That memory is torch's.
@@ -51,6 +53,7 @@ def jax_device(device: torch.device) -> jax.Device:
 @contextmanager
 def running_on(device: torch.device, x64: bool = True) -> Iterator[None]:
     """Run JAX beside the tensors. Without `x64` it would narrow float64 in silence."""
+    check_not_forked()
     with jax.default_device(jax_device(device)), jax.enable_x64(x64):
         yield
 

@@ -25,6 +25,7 @@ TORCH_EPS = 1e-6  # what torch adds to the norm before it divides
 _logged_calls = itertools.count(1)  # a function has no state in which to count its steps
 
 
+@torch.compiler.disable
 def clip_grad_norm_(
     parameters: Tensors,
     max_norm: float,
@@ -57,7 +58,7 @@ def clip_grad_norm_(
     """
     limit, order = as_limit("max_norm", max_norm), Order.parse(norm_type)
     groups, every = Groups(param_to_pgs, pipeline_group), log_interval("every", None)
-    parameters = parameter_list(parameters, stacklevel=2)
+    parameters = parameter_list(parameters, stacklevel=3)
     with torch.no_grad():
         gradients = Gradients(parameters, groups)
         norms = gradients.norms(order)
@@ -74,6 +75,7 @@ def clip_grad_norm_(
     return norm
 
 
+@torch.compiler.disable
 def get_total_norm(
     tensors: Tensors,
     norm_type: float | str = 2.0,
@@ -90,7 +92,7 @@ def get_total_norm(
     """
     order = Order.parse(norm_type)
     groups = Groups(param_to_pgs, pipeline_group)
-    tensors = distinct("tensors", as_list("tensors", tensors, stacklevel=2))
+    tensors = distinct("tensors", as_list("tensors", tensors, stacklevel=3))
     owners = {id(p.grad): p for p in param_to_pgs or () if p.is_leaf}
     with torch.no_grad():
         gradients = Gradients([owners.get(id(t), t) for t in tensors], groups, grads=tensors)
@@ -100,6 +102,7 @@ def get_total_norm(
     return norm
 
 
+@torch.compiler.disable
 def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
@@ -107,7 +110,7 @@ def clip_grads_with_norm_(
     limit = as_limit("max_norm", max_norm)
     if not isinstance(total_norm, Tensor) or total_norm.numel() != 1:
         raise TypeError(f"total_norm must be a tensor with one value, got {total_norm!r}.")
-    parameters = parameter_list(parameters, stacklevel=2)
+    parameters = parameter_list(parameters, stacklevel=3)
     with torch.no_grad():
         gradients = _local_gradients(parameters)
         total = total_norm.full_tensor() if is_dtensor(total_norm) else total_norm
@@ -116,13 +119,14 @@ def clip_grads_with_norm_(
             scale_(gradients.kinds, to_torch(_factor(to_jax(total.reshape(())), limit)), foreach)
 
 
+@torch.compiler.disable
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
     """Clamp the gradients in place to `[-clip_value, clip_value]`.
 
     One clamp a tensor makes half the passes of torch's `foreach` form, so that is never used.
     """
     limit = as_limit("clip_value", clip_value)
-    parameters = parameter_list(parameters, stacklevel=2)
+    parameters = parameter_list(parameters, stacklevel=3)
     with torch.no_grad():
         gradients = _local_gradients(parameters)
         gradients.check_real()

@@ -115,6 +115,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         self._stepper.engine().log(self._log_every, self.metrics)
         return self._last_norm
 
+    @torch.compiler.disable
     def metrics(self) -> dict[str, Tensor]:
         """What the last step did, as scalar tensors. See `funclip.metrics`."""
         if not self._measures and self._last_norm is None:
@@ -148,6 +149,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         self._stepper.check_can_grow()
         super().add_param_group(param_group)
 
+    @torch.compiler.disable
     def _clip(self) -> bool:
         """Whether to go on with the step."""
         self._last_norm = None
@@ -155,6 +157,8 @@ class GradientClippingOptimizer(OptimizerWrapper):
         if any(p.is_meta for p in parameters):
             return True
         scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        if found_inf is not None:  # a plain 0 if there are no gradients
+            found_inf = torch.as_tensor(found_inf)
         if self._measures or found_inf is not None:
             self._last_norm, go_on = self._stepper.prepare(scale, found_inf)
             self._stepper.engine().log(self._log_every, self.metrics)

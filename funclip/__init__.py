@@ -1,5 +1,6 @@
 """Gradient clipping that tells you what it did. For torch, see `funclip.bridge`."""
 
+from funclip import _fork  # noqa: F401  (it must see a fork that comes before the bridge's import)
 from funclip._adaptive import adagc, autoclip, zclip
 from funclip._blame import check_skips, leaf_norms, leaf_report
 from funclip._combine import global_norm

@@ -43,7 +43,7 @@ def guard(
         >>> grads = jnp.array([jnp.nan, 1.0])
         >>> updates, state = optimizer.update(grads, optimizer.init(grads))
         >>> print(updates, funclip.metrics(state)["skipped"])
-        [0. 0.] 1
+        [0. 0.] 1.0
     """
     if not isinstance(clipper, Transformation):
         raise ValueError(

@@ -48,7 +48,8 @@ def state_metrics(state: ClipState) -> dict[str, Array]:
 
 
 def skip_metrics(state: SkipState) -> dict[str, Array]:
-    return {name: getattr(state, name) for name in ("skipped", "skipped_total", "skipped_streak")}
+    names = "skipped", "skipped_total", "skipped_streak"
+    return {name: getattr(state, name).astype(jnp.float32) for name in names}  # as loggers want
 
 
 def _guard_metrics(guard: GuardState | None) -> dict[str, Array]:

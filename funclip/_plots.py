@@ -29,7 +29,7 @@ def plot_norms(history: History, ax: "Axes | None" = None, *, prefix: str = "") 
         for name in ("clip_threshold", "clip_scale", "skipped")
     )
     ax = _axes(ax, height=3.5)
-    starts = _bins(len(steps), ax.bbox.width / 3)
+    starts = _bins(len(steps), 1000 if len(steps) <= 1000 else ax.bbox.width / 3)
     for values, label, color in ((norm, "norm", "#1f77b4"), (limit, "limit", "black")):
         shown = np.where(np.isfinite(values) & (values > 0), values, np.nan)
         if np.isnan(shown).all():

@@ -1,8 +1,11 @@
 import importlib.util
+import os
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+os.environ["MPLBACKEND"] = "agg"
 
 settings.register_profile(
     "seeded",

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from catalog import CLIPPERS, make
 from oracles import assert_close, true_norm
+from stacks import train_with_accelerate
 from tensors import batch, grads_of, holding, mlp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -341,6 +342,15 @@ def fsdp2_under_a_scaler_backs_off_on_every_rank():
         scaler.update()
     assert scaler.get_scale() == 512
     assert_close(optimizer.last_total_grad_norm, true_norm(grads_of(twin.parameters())))
+
+
+def accelerate_on_two_processes():
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    ours, theirs = train_with_accelerate(True), train_with_accelerate(False)
+    assert ours[2] == 2
+    assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
 def experts_and_several_groups():

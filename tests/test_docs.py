@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
 import re
 from pathlib import Path
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from peers import need
 
 import funclip
 
@@ -23,11 +25,14 @@ def samples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.filterwarnings("ignore")  # the trainers warn about the machine
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "sample"}
     for sample in samples(page):
+        for package in re.findall(r"^(?:from|import) (\w+)", sample, re.MULTILINE):
+            need(package)
         exec(compile(sample, page.name, "exec"), names)
 
 
@@ -44,3 +49,23 @@ def test_links_lead_to_files():
     for page in PAGES:
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_reference_lists_every_public_name_and_argument():
+    from funclip import bridge
+
+    sections = (ROOT / "docs" / "api.md").read_text().split("\n## ")[1:3]
+    for module, section in zip((funclip, bridge), sections, strict=True):
+        listed = dict(re.findall(r"^\| `(\w+)(\(.*?\))?`", section, re.MULTILINE))
+        assert set(listed) == set(module.__all__)
+        shared = set(re.findall(r"`(\w+)`", section.split("stands for")[1]))
+        for name, arguments in listed.items():
+            given = set(re.findall(r"\w+", arguments)) | (shared if "..." in arguments else set())
+            assert not arguments or given == set(
+                inspect.signature(getattr(module, name)).parameters
+            )
+
+
+def test_no_module_is_missing_from_the_map():
+    mapped = set(re.findall(r"`(_\w+)`", (ROOT / "docs" / "contributing.md").read_text()))
+    assert {name.split(".")[-1] for name in MODULES} - mapped == {"bridge"}

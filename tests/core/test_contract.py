@@ -123,6 +123,13 @@ def test_dtypes_are_kept_and_the_state_is_stable(name, dtype, wide_mode, strict)
         assert old.dtype.itemsize >= 4 or old.dtype == bool
 
 
+def test_second_derivatives_are_finite_at_zero(clipper):
+    def size(grads):
+        return jnp.square(once(clipper, grads, jnp.ones(2))[0]).sum()
+
+    assert_close(jax.jit(jax.hessian(size))(jnp.zeros(2)), 2 * np.eye(2))
+
+
 def test_odd_leaves_pass_through(name):
     params = {**PARAMS, "none": None, "empty": jnp.zeros((0, 2)), "index": jnp.arange(2)}
     grads = {**params, **GRADS, "index": np.zeros(2, jax.dtypes.float0)}

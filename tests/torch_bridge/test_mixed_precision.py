@@ -205,3 +205,12 @@ def test_the_loss_scale_follows_torchs_step_for_step():
         scaled_step(optimizer, scaler, [value])
         _, state = update(jnp.array([value]), state)
         assert_close(funclip.metrics(state)["loss_scale"], scaler.get_scale(), rtol=1e-5)
+
+
+def test_an_optimizer_without_gradients_may_share_the_scaler():
+    used, unused = (GradientClippingOptimizer(torch.optim.SGD(holding(None)), NORM) for _ in "ab")
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(used.param_groups[0]["params"][0].sum()).backward()
+    for optimizer in (used, unused):
+        scaler.step(optimizer)
+    assert_close([used.last_total_grad_norm, unused.last_total_grad_norm], [2**0.5, 0])

@@ -4,6 +4,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import rank_cases as cases
+from peers import need
 
 
 @contextmanager
@@ -25,12 +26,14 @@ def world(size, directory):
         yield run
 
 
+@pytest.fixture(scope="class")
+def run(request, tmp_path_factory):
+    with world(request.cls.size, tmp_path_factory.mktemp("ranks")) as run:
+        yield run
+
+
 class TestTwoRanks:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def run(tmp_path_factory):
-        with world(2, tmp_path_factory.mktemp("ranks")) as run:
-            yield run
+    size = 2
 
     @pytest.mark.parametrize(
         "strategy", ["ddp", "ddp with bucket views", "fsdp2", "tp", "tp beside plain"]
@@ -63,13 +66,13 @@ class TestTwoRanks:
     def test_the_wrapper_agrees_with_torchrec(self, run):
         assert not (failures := run(cases.the_wrapper_agrees_with_torchrec)), failures[0]
 
+    def test_accelerate(self, run):
+        need("accelerate")
+        assert not (failures := run(cases.accelerate_on_two_processes)), failures[0]
+
 
 class TestFourRanks:
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def run(tmp_path_factory):
-        with world(4, tmp_path_factory.mktemp("ranks")) as run:
-            yield run
+    size = 4
 
     @pytest.mark.parametrize("strategy", ["fsdp2", "hsdp", "fsdp2 over tp"])
     def test_agrees_with_one_process(self, run, strategy):

@@ -1,0 +1,97 @@
+"""flax, equinox and orbax."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from catalog import CLIPPERS, make
+from oracles import assert_close, assert_same_bits, true_norm
+from peers import need
+
+import funclip
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+X = jnp.arange(6.0).reshape(2, 3)
+
+
+def optimizer(name="adagc"):
+    options = {"skip_above": funclip.spike_limit(4), "loss_scale": funclip.LossScale(1.0)}
+    return funclip.guard(make(name, track_leaves=True), optax.adam(0.1), **options)
+
+
+def assert_readable(state, params, grads, names):
+    assert_close(funclip.metrics(state)["grad_norm"], true_norm(grads))
+    norms = funclip.leaf_norms(state, params)
+    assert list(norms) == names
+    assert_close(list(norms.values()), [true_norm(g) for g in jax.tree.leaves(grads)])
+
+
+def through_orbax(tree, like, directory):
+    with need("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+        checkpointer.save(directory / "saved", tree)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(directory / "saved", like)
+
+
+def test_flax_train_state(tmp_path):
+    model = need("flax.linen").Dense(2)
+    params = model.init(jax.random.key(0), X)["params"]
+    create = need("flax.training.train_state").TrainState.create
+    start = create(apply_fn=model.apply, params=params, tx=optimizer())
+    grads = jax.grad(lambda p: model.apply({"params": p}, X).sum())(params)
+    step = jax.jit(lambda state: state.apply_gradients(grads=grads))
+    state = step(start)
+    assert_readable(state, params, grads, ["bias", "kernel"])
+    assert_same_bits(step(through_orbax(state, start, tmp_path)), step(state))
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+@pytest.mark.parametrize("name", ["adagc", "unitwise"])
+def test_nnx_optimizer(tmp_path, partitioned, name):
+    nnx = need("flax.nnx")
+    init, tx = nnx.initializers.lecun_normal(), optimizer(name)
+    init = nnx.with_partitioning(init, (None, "x")) if partitioned else init
+
+    def start():
+        model = nnx.Sequential(nnx.Linear(3, 4, kernel_init=init, rngs=nnx.Rngs(0)))
+        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        grads = nnx.grad(lambda m: funclip.scale_loss(m(X).sum(), optimizer))(model)
+        optimizer.update(model, grads)
+        return grads
+
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))):
+        first, second = start(), start()
+        grads, names = step(*first), ["layers/0/bias", "layers/0/kernel"]
+        assert_readable(first[1], nnx.state(first[0], nnx.Param), grads, names)
+        assert_readable(first[1].opt_state, first[0], grads, names)
+        nnx.update(second, through_orbax(nnx.state(first), nnx.state(second), tmp_path))
+        step(*first)
+        step(*second)
+    assert_same_bits(*(jax.tree.leaves(nnx.state(pair)) for pair in (first, second)))
+
+
+def test_equinox_with_a_filtered_tree(tmp_path):
+    eqx = need("equinox")
+    model, tx = (
+        eqx.nn.MLP(3, "scalar", 4, 1, use_final_bias=False, key=jax.random.key(0)),
+        optimizer(),
+    )
+    start = tx.init(eqx.filter(model, eqx.is_inexact_array))
+    grads = eqx.filter_grad(lambda m: jax.vmap(m)(X).sum())(model)
+    step = eqx.filter_jit(lambda state: tx.update(grads, state, model)[1])
+    state = step(start)
+    assert_readable(state, model, grads, ["layers/0/weight", "layers/0/bias", "layers/1/weight"])
+    assert_same_bits(step(through_orbax(state, start, tmp_path)), step(state))
+
+
+@pytest.mark.parametrize("name", CLIPPERS)
+def test_every_state_resumes_exactly_from_orbax(tmp_path, name):
+    tx = funclip.guard(make(name), optax.sgd(0.1), accumulate=2)
+    step = jax.jit(lambda state, size: tx.update({"w": X * size}, state, {"w": X}))
+    state = start = tx.init({"w": X})
+    for size in (1.0, 3.0, 2.0):
+        _, state = step(state, size)
+    assert_same_bits(step(through_orbax(state, start, tmp_path), 9.0), step(state, 9.0))
