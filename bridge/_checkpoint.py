@@ -20,8 +20,11 @@ def save(state: PyTree) -> dict[str, Any]:
     return {"format": FORMAT, "state": tensors}
 
 
-def load(saved: object, like: PyTree, device: torch.device) -> PyTree:
-    """The saved state in the shape of `like`, or an error that says how the two differ."""
+def load(saved: object, like: PyTree, device: torch.device, wide: bool) -> PyTree:
+    """The saved state in the shape of `like`, or an error that says how the two differ.
+
+    If the gradients are `wide`, a float32 entry of `like` turns float64 at its next step anyway.
+    """
     if not isinstance(saved, Mapping) or set(saved) != {"format", "state"}:
         raise ValueError('This is not the state_dict of a funclip clipper: {"format", "state"}.')
     if saved["format"] != FORMAT:
@@ -33,7 +36,8 @@ def load(saved: object, like: PyTree, device: torch.device) -> PyTree:
             f" and has {sorted(set(tensors) - set(wanted))} besides."
         )
     for name, model in wanted.items():
-        if _describe(tensors[name]) != _describe(model):
+        fitting = [model, model.double()] if wide and model.dtype == torch.float32 else [model]
+        if _describe(tensors[name]) not in map(_describe, fitting):
             raise ValueError(
                 f"The state doesn't fit: {name!r} is {_describe(tensors[name])}, where this "
                 f"clipper has {_describe(model)}."

@@ -6,7 +6,7 @@ from typing import Any
 import optax
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from funclip._logging import log_interval
 from funclip.bridge import _checkpoint
@@ -22,7 +22,8 @@ class Clipper:
     a copy of the gradients.
 
     Args:
-        model_or_parameters: a module, or parameters with or without their names.
+        model_or_parameters: a module, whose parameters are looked up on each call; or
+            parameters, with or without their names.
         transformation: such as `funclip.clip_by_global_norm(1.0)`.
         error_if_nonfinite: raise, with gradients and state untouched, if the norm is NaN or inf.
         param_to_pgs: for each plain parameter that is a shard, the groups that it is split over.
@@ -53,6 +54,7 @@ class Clipper:
                 f"funclip.clip_by_global_norm(1.0), got {transformation!r}."
             )
         self._log_every = log_interval("log_every", log_every)
+        self._module = model_or_parameters if isinstance(model_or_parameters, nn.Module) else None
         named = named_parameters(model_or_parameters, stacklevel=2)
         self._engine = Engine(named, transformation, Groups(param_to_pgs, pipeline_group))
         self._error_if_nonfinite = error_if_nonfinite
@@ -60,6 +62,8 @@ class Clipper:
     @torch.compiler.disable
     def __call__(self) -> Tensor:
         """Clip in place, and return the norm before clipping."""
+        if self._module is not None:  # to_empty, fully_shard and the like replace its parameters
+            self._engine = self._engine.following(dict(self._module.named_parameters()))
         norm = self._engine.clip_(self._error_if_nonfinite)
         self._engine.log(self._log_every, self.metrics)
         return norm
@@ -78,5 +82,4 @@ class Clipper:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict`. One that doesn't fit is refused, and nothing changes."""
-        engine = self._engine
-        engine.restore(_checkpoint.load(state_dict, engine.state, engine.device))
+        self._engine.restore(self._engine.load(state_dict, self._engine.state))

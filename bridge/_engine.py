@@ -10,6 +10,7 @@ from torch import Tensor
 
 from funclip._clipper import Transformation
 from funclip._trees import PyTree
+from funclip.bridge import _checkpoint
 from funclip.bridge._dlpack import jax_device, running_on
 from funclip.bridge._fast import FastPath
 from funclip.bridge._general import GeneralPath
@@ -28,6 +29,7 @@ class Engine:
         groups: Groups,
     ) -> None:
         self.names, self.parameters, self.groups = list(named), list(named.values()), groups
+        self.transformation = transformation
         self.device, self.wide = home_device(self.parameters), is_wide(self.parameters)
         self.all_names = self.names  # with those of other pipeline stages, if they are tracked
         self._step: int | None = None
@@ -35,6 +37,27 @@ class Engine:
         self.path = self._choose_path(transformation, named)
         with self.running():
             self.state = self.placed(self.path.init(self.parameters))
+
+    def following(self, named: Mapping[str, Tensor]) -> "Engine":
+        """The engine for these parameters, which may have been replaced or added to."""
+        if list(map(id, named.values())) == list(map(id, self.parameters)):
+            return self
+        if len(named) != len(self.parameters):
+            self.check_can_grow()
+        new = Engine(named, self.transformation, self.groups)
+        new.restore(new.path.carry_over(self.state, new.state))
+        return new
+
+    def check_can_grow(self) -> None:
+        if self.path.remembers_leaves(self.state):
+            raise ValueError(
+                "The transformation keeps a history for each parameter, so none can be added. "
+                "List them all from the start; those without a gradient cost nothing."
+            )
+
+    def load(self, saved: object, like: PyTree) -> PyTree:
+        self.wide |= is_wide(self.parameters)  # the model may have been converted since
+        return _checkpoint.load(saved, like, self.device, self.wide)
 
     @contextmanager
     def running(self) -> Iterator[None]:

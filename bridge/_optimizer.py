@@ -1,6 +1,7 @@
 """An optimizer that clips before it steps, with the signature of torchrec's."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from enum import Enum
 from typing import Any
@@ -43,7 +44,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         pipeline_group: a group with one rank of each pipeline stage.
         skip_nonfinite: skip a step whose norm is NaN or inf, even without a scaler.
         skip_above: skip those, and spikes too: a number, a schedule or a rule.
-        max_consecutive_skips: raise once this many steps in a row were skipped.
+        max_consecutive_skips: skip non-finite steps, and raise after this many in a row.
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
 
     Example:
@@ -89,7 +90,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
                 stacklevel=2,
             )
             param_to_pgs = {parameter: [] for parameter in param_to_pgs}
-        skips = skip_nonfinite or skip_above is not None
+        skips = skip_nonfinite or skip_above is not None or max_consecutive_skips is not None
         self._stepper = Stepper(
             optimizer,
             clipping if self._mode is None else _preset(self._mode, self._limit, norm_type),
@@ -103,16 +104,21 @@ class GradientClippingOptimizer(OptimizerWrapper):
         watched = track_grad_norm or self._log_every > 0
         self._measures = self._has_history or watched or self._mode is GradientClipping.NORM
         self._last_norm: Tensor | None = None
+        self._early: _Early | None = None
 
     @property
     def last_total_grad_norm(self) -> Tensor | None:
         """The last step's unscaled norm before clipping, or None if none was measured."""
         return self._last_norm
 
+    @torch.compiler.disable
     def clip_grad_norm_(self) -> Tensor:
-        """Clip now, as `step` would, and return the norm. The gradients must be unscaled."""
-        self._last_norm = self._stepper.engine().clip_()
-        self._stepper.engine().log(self._log_every, self.metrics)
+        """Clip now, and return the norm. Under a scaler, call its `unscale_` first.
+
+        If the gradients then stay as they are, `step` doesn't clip them again.
+        """
+        self._last_norm, go_on = self._prepare(None, None, may_fold=False)
+        self._early = _Early(self._stepper.parameters(), go_on)
         return self._last_norm
 
     @torch.compiler.disable
@@ -146,26 +152,34 @@ class GradientClippingOptimizer(OptimizerWrapper):
             self._stepper.fused.release()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._stepper.check_can_grow()
+        self._stepper.engine().check_can_grow()
         super().add_param_group(param_group)
 
     @torch.compiler.disable
     def _clip(self) -> bool:
         """Whether to go on with the step."""
+        parameters, early, self._early = self._stepper.parameters(), self._early, None
+        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        if early is not None and early.covers(parameters):
+            if scale is not None:
+                raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
+            return early.go_on and not found_inf
         self._last_norm = None
-        parameters = self._stepper.parameters()
         if any(p.is_meta for p in parameters):
             return True
-        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
         if found_inf is not None:  # a plain 0 if there are no gradients
             found_inf = torch.as_tensor(found_inf)
         if self._measures or found_inf is not None:
-            self._last_norm, go_on = self._stepper.prepare(scale, found_inf)
-            self._stepper.engine().log(self._log_every, self.metrics)
+            self._last_norm, go_on = self._prepare(scale, found_inf, may_fold=True)
             return go_on
         if self._mode is GradientClipping.VALUE:
             clip_grad_value_(parameters, self._limit)
         return True
+
+    def _prepare(self, scale: Any, found_inf: Any, may_fold: bool) -> tuple[Tensor, bool]:
+        result = self._stepper.prepare(scale, found_inf, may_fold)
+        self._stepper.engine().log(self._log_every, self._stepper.metrics)
+        return result
 
     def _save(self) -> dict[str, Any]:
         saved = self._optimizer.state_dict()
@@ -175,6 +189,18 @@ class GradientClippingOptimizer(OptimizerWrapper):
         commit = self._stepper.stage(state_dict.get(STATE_KEY))
         self._optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != STATE_KEY})
         commit()
+
+
+class _Early:
+    """The verdict on gradients that were clipped ahead of `step`."""
+
+    def __init__(self, parameters: list[Tensor], go_on: bool) -> None:
+        grads = [p.grad for p in parameters if p.grad is not None]
+        self.go_on, self._seen = go_on, [(weakref.ref(g), g._version) for g in grads]
+
+    def covers(self, parameters: list[Tensor]) -> bool:
+        now = [(id(g), g._version) for p in parameters if (g := p.grad) is not None]
+        return now == [(id(ref()), version) for ref, version in self._seen]
 
 
 class _Skipped(Exception):

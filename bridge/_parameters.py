@@ -75,7 +75,8 @@ def optimizer_parameters(optimizer: Optimizer) -> dict[str, Tensor]:
 
 
 def _not_tensors(name: str, culprit: object) -> TypeError:
-    hint = " Pass model.parameters()." if isinstance(culprit, nn.Module) else ""
+    if isinstance(culprit, nn.Module):
+        return TypeError(f"`{name}` must be tensors, not modules. Pass model.parameters().")
     return TypeError(
-        f"`{name}` must be a tensor or an iterable of tensors, not {type(culprit).__name__}.{hint}"
+        f"`{name}` must be a tensor or an iterable of tensors, not {type(culprit).__name__}."
     )

@@ -101,9 +101,8 @@ class _Guard:
         ]
         due, grads = state.micro_step + 1 >= self.every, grads._replace(values=values)
         updates, stepped = self._step(grads, dtypes, due, state, params, extra)
-        return updates, select(
-            due, stepped, state._replace(inner_state=stepped.inner_state)
-        )._replace(
+        waiting = state._replace(inner_state=stepped.inner_state)  # that one is selected already
+        return updates, select(due, stepped, waiting)._replace(
             micro_step=jnp.where(due, 0, state.micro_step + 1),
             grad_mean=_zero_unless(~due, mean.rebuild(values)),
         )

@@ -39,7 +39,7 @@ class History:
     ) -> None:
         """Add one step of scalars, or several steps as vectors of one length.
 
-        Add the loss, or anything else, as further keys. `step` numbers the first of these steps,
+        Add the loss, or any other number, as further keys. `step` numbers the first of these steps,
         and by default follows the last, from 1.
         """
         if not isinstance(metrics, Mapping) or not metrics or "step" in metrics:
@@ -57,10 +57,10 @@ class History:
         self._steps.append(steps)
         self._length += count
 
-    def columns(self) -> dict[str, np.ndarray]:
-        """The steps and each metric, for `pandas.DataFrame`. What a step lacked is NaN."""
+    def columns(self, missing: float = np.nan) -> dict[str, np.ndarray]:
+        """The steps and each metric, for `pandas.DataFrame`. `missing` fills the gaps."""
         steps = np.fromiter((step for steps in self._steps for step in steps), int)
-        return {"step": steps, **self._metrics.columns(self._length, missing=np.nan)}
+        return {"step": steps, **self._metrics.columns(self._length, missing)}
 
     def leaf_columns(self) -> dict[str, np.ndarray]:
         """Each leaf's norm at each step, and zero where none was recorded."""
@@ -112,7 +112,9 @@ def _copy(values: Mapping[str, Any], row: int) -> list[_Block]:
         if isinstance(x, jax.core.Tracer):
             raise ValueError("Record outside jit: return the metrics from the step.")
         kind = x.device if _is_torch(x) else "jax" if isinstance(x, jax.Array) else "host"
-        groups.setdefault(kind, {})[name] = x
+        if kind == "host" and np.asarray(x).dtype.kind in "OSUc":
+            raise TypeError(f"Only real numbers can be recorded, but {name!r} is {x!r}.")
+        groups.setdefault(kind, {})[str(name)] = x
     stack: dict[Any, Any] = {"jax": _stack_jax, "host": lambda xs: np.array(xs, float)}
     return [
         _Block(row, tuple(group), stack.get(kind, _stack_torch)(list(group.values())))

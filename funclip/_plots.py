@@ -20,9 +20,11 @@ def plot_norms(history: History, ax: "Axes | None" = None, *, prefix: str = "") 
         ax: where to draw; by default, a new figure.
         prefix: with several clippers, that of the one to plot, such as "actor/".
     """
-    columns = history.columns()
+    columns = history.columns(missing=-1)
     if prefix + "grad_norm" not in columns:
         raise ValueError(f"The history has no {prefix + 'grad_norm'!r}, only {list(columns)}.")
+    recorded = columns[prefix + "grad_norm"] != -1  # other rows may hold a validation loss, say
+    columns = {name: np.where(x == -1, np.nan, x)[recorded] for name, x in columns.items()}
     steps, norm = columns["step"], columns[prefix + "grad_norm"]
     limit, factor, skipped = (
         columns.get(prefix + name, np.full(len(steps), np.nan))
@@ -36,7 +38,14 @@ def plot_norms(history: History, ax: "Axes | None" = None, *, prefix: str = "") 
             continue
         low, high = np.fmin.reduceat(shown, starts), np.fmax.reduceat(shown, starts)
         ax.fill_between(steps[starts], low, high, color=color, alpha=0.3, linewidth=0)
-        ax.plot(steps[starts], high, color=color, linewidth=0.9, label=label)
+        ax.plot(
+            steps[starts],
+            high,
+            ".-" if len(steps) < 20 else "-",
+            color=color,
+            linewidth=0.9,
+            label=label,
+        )
 
     bad = ~np.isfinite(norm)
     marks = [

@@ -211,3 +211,13 @@ def test_the_heat_map_labels_the_spiking_leaf_of_500_as_text(ax):
 def test_an_empty_history_is_an_error(plot, ax):
     with pytest.raises(ValueError, match="The history has no"):
         plot(funclip.History(), ax)
+
+
+def test_rows_without_a_norm_are_not_marked_as_bad(ax):
+    history = funclip.History()
+    history.record({"grad_norm": 1.0})
+    history.record({"validation_loss": 2.0}, step=1)
+    funclip.plot_norms(history, ax)
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["norm"]
+    with pytest.raises(TypeError, match="'phase' is 'train'"):
+        history.record({"phase": "train"})

@@ -2,7 +2,7 @@ import pytest
 import torch
 from peers import need
 
-from funclip.bridge import _apply, _dlpack, _fast
+from funclip.bridge import _apply, _dlpack, _fast, _fused, _stepper, _units
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -11,7 +11,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 def device(request, monkeypatch):
     """The middle one runs the accelerator's code, which looks at no value, on CPU tensors."""
     if request.param == "cpu, never read":
-        for module in (_apply, _dlpack, _fast):
+        for module in (_apply, _dlpack, _fast, _fused, _stepper, _units):
             monkeypatch.setattr(module, "on_host", lambda device: False)
     return request.param.split(",")[0]
 

@@ -207,3 +207,27 @@ def test_unitwise_clipping_takes_the_first_axis_as_the_output(device, wrap, shap
     bridge.Clipper(params, wrap(funclip.adaptive_grad_clip(0.8)))()
     expected = [row * min(1, limit / true_norm(row)) for row in rows]
     assert_close(list(params[0].grad.view(4, -1)), expected)
+
+
+def test_it_follows_a_module_whose_parameters_are_replaced():
+    model = mlp().to("meta")
+    clipper = bridge.Clipper(model, funclip.adagc())
+    model.load_state_dict(mlp().state_dict(), assign=True)
+    backward(model, 0)
+    expected = true_norm(grads_of(model.parameters()))
+    assert_close([clipper(), true_norm(grads_of(model.parameters()))], [expected, 1])
+    model.append(torch.nn.Linear(3, 1))
+    with pytest.raises(ValueError, match="none can be added"):
+        clipper()
+
+
+def test_a_model_converted_afterwards_resumes_and_a_wider_state_is_not_narrowed():
+    models = mlp(), mlp(), mlp()
+    first, second, narrow = (bridge.Clipper(model, funclip.zclip()) for model in models)
+    backward(models[0].double(), 0)
+    models[1].double()
+    first()
+    second.load_state_dict(first.state_dict())
+    assert_close(second.metrics(), first.metrics(), rtol=0)
+    with pytest.raises(ValueError, match="float64"):
+        narrow.load_state_dict(first.state_dict())

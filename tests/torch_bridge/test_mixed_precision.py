@@ -121,7 +121,7 @@ def test_it_skips_the_steps_that_guard_skips(device, fused):
 def test_a_skipped_closure_returns_its_loss_and_a_streak_raises():
     params = holding(torch.tensor([math.nan, 1]).bfloat16())
     inner = torch.optim.AdamW(params)
-    optimizer = GradientClippingOptimizer(inner, skip_nonfinite=True, max_consecutive_skips=2)
+    optimizer = GradientClippingOptimizer(inner, max_consecutive_skips=2)
     assert optimizer.step(lambda: 7.0) == 7.0
     with pytest.raises(RuntimeError, match="last 2 steps were all skipped"):
         optimizer.step()
@@ -214,3 +214,18 @@ def test_an_optimizer_without_gradients_may_share_the_scaler():
     for optimizer in (used, unused):
         scaler.step(optimizer)
     assert_close([used.last_total_grad_norm, unused.last_total_grad_norm], [2**0.5, 0])
+
+
+def test_skip_nonfinite_alone():
+    params = holding([math.inf, 1])
+    GradientClippingOptimizer(torch.optim.SGD(params), VALUE, skip_nonfinite=True).step()
+    assert params[0].tolist() == [1, 1]
+
+
+def test_clipping_by_hand_before_unscaling_is_an_error():
+    params, scaler = holding(None), torch.amp.GradScaler("cpu")
+    optimizer = GradientClippingOptimizer(torch.optim.SGD(params), NORM)
+    scaler.scale(params[0].sum()).backward()
+    optimizer.clip_grad_norm_()
+    with pytest.raises(RuntimeError, match="unscale_ first"):
+        scaler.step(optimizer)

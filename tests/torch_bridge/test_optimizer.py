@@ -207,3 +207,19 @@ def test_groups_that_would_be_ignored_warn():
     params = holding([1])
     with pytest.warns(UserWarning, match="enable_global_grad_clip"):
         GradientClippingOptimizer(torch.optim.SGD(params), NORM, param_to_pgs={params[0]: []})
+
+
+def test_gradients_clipped_ahead_of_the_step_are_judged_and_clipped_once():
+    params = holding([30, 40])
+    inner = torch.optim.SGD(params, 1.0, fused=True)
+    optimizer = GradientClippingOptimizer(inner, NORM, 1.0, skip_above=10.0)
+    assert optimizer.clip_grad_norm_() == 50
+    optimizer.step()
+    assert_close([params, optimizer.last_total_grad_norm], [1, 1, 50])
+
+    params[0].grad = torch.tensor([3.0, 4.0])
+    optimizer.clip_grad_norm_()
+    assert_close(params[0].grad, [0.6, 0.8])
+    params[0].grad *= 2  # as a further backward would
+    optimizer.step()
+    assert_close([params, optimizer.last_total_grad_norm], [0.4, 0.2, 2], rtol=1e-5)
