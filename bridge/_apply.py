@@ -1,5 +1,7 @@
 """Step 4, apply: torch changes the gradients in place."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -32,12 +34,18 @@ def clamp_(grad: Tensor, limit: Tensor | float) -> None:
     if grad.is_sparse and not grad.is_coalesced():  # the limit is on the sum at each index
         grad.copy_(grad.coalesce())
     values = stored_values(grad)
-    # A tensor rounds to the gradient's dtype, where torch would refuse a float that overflows it.
-    bound = torch.as_tensor(limit, dtype=torch.float64).to(values.dtype)
-    if on_host(bound.device):
-        values.clamp_(-bound.item(), bound.item())
+    if isinstance(limit, Tensor) and not on_host(limit.device):
+        bound = limit.to(values.device, values.dtype)
+        values.clamp_(-bound, bound)
     else:
-        values.clamp_(-bound.to(values.device), bound.to(values.device))
+        rounded = _rounded(float(limit), values.dtype)
+        values.clamp_(-rounded, rounded)
+
+
+@lru_cache(maxsize=8)
+def _rounded(limit: float, dtype: torch.dtype) -> float:
+    """clamp_ refuses a number that overflows the dtype, and this makes it inf."""
+    return torch.tensor(limit, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def _multiply_(

@@ -99,7 +99,9 @@ def _dense_norms(tensors: list[Tensor], order: Order, dtype: np.dtype) -> Pieces
         loose += rest
     yield from _loose_norms(loose_owners, loose, order)
     runs = [run for alike in bodies.values() for run in batches(alike)]
-    norms = [array_norms([body for _, body in run], order, dtype, whole=True) for run in runs]
+    norms = [
+        array_norms([body for _, body in run], order, dtype, whole=True, alone=True) for run in runs
+    ]
     if runs:
         yield np.array([i for run in runs for i, _ in run]), torch.cat(list(map(to_torch, norms)))
 

@@ -47,9 +47,15 @@ def row_norms(rows: Array, order: Order, dtype: np.dtype) -> Array:
     return jax.vmap(lambda row: _norms([row], order, dtype, branch=False)[0])(rows)
 
 
-@partial(jax.jit, static_argnames=("order", "dtype", "whole"))
-def array_norms(arrays: list[Array], order: Order, dtype: np.dtype, whole: bool) -> Array:
-    """The norms of arrays of one type. Those `whole` on one device may be read in chunks."""
+@partial(jax.jit, static_argnames=("order", "dtype", "whole", "alone"))
+def array_norms(
+    arrays: list[Array], order: Order, dtype: np.dtype, whole: bool, alone: bool = False
+) -> Array:
+    """The norms of arrays of one type.
+
+    Those `whole` on one device may be read in chunks. A program that does this `alone` has no other
+    use for the arrays.
+    """
 
     def on_cpu(arrays: list[Array]) -> Array:
         norms, stored = partial(_norms, order=order, dtype=dtype, branch=True), arrays[0].dtype
@@ -57,7 +63,8 @@ def array_norms(arrays: list[Array], order: Order, dtype: np.dtype, whole: bool)
         streams = order.is_euclidean and stored in (jnp.bfloat16, jnp.float32, jnp.float64)
         if whole and not streams and _CHUNK < arrays[0].size <= jnp.iinfo(jnp.result_type(int)).max:
             return jax.vmap(order.combine, in_axes=1)(_map_chunks(norms, arrays))
-        return _apart(norms, arrays, dtype) if stored == jnp.bfloat16 else norms(arrays)
+        shared = stored == jnp.bfloat16 and not alone
+        return _apart(norms, arrays, dtype) if shared else norms(arrays)
 
     # An accelerator would wait for the host at a branch, and has arithmetic to spare.
     elsewhere = partial(_norms, order=order, dtype=dtype, branch=False)
