@@ -58,7 +58,9 @@ def array_norms(
     """
 
     def on_cpu(arrays: list[Array]) -> Array:
-        norms, stored = partial(_norms, order=order, dtype=dtype, branch=True), arrays[0].dtype
+        # vmap can't batch a branch along an explicit mesh axis.
+        branch = not jax.typeof(arrays[0]).sharding.mesh.explicit_axes
+        norms, stored = partial(_norms, order=order, dtype=dtype, branch=branch), arrays[0].dtype
         # XLA streams these sums from memory. For the others it would first copy each array.
         streams = order.is_euclidean and stored in (jnp.bfloat16, jnp.float32, jnp.float64)
         if whole and not streams and _CHUNK < arrays[0].size <= jnp.iinfo(jnp.result_type(int)).max:

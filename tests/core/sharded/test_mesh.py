@@ -68,6 +68,22 @@ def test_large_leaves_are_not_gathered_either(kind, dtype, order):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_each_example_of_a_sharded_batch(kind, dtype):
+    mesh, clipper = mesh_of(kind), funclip.clip_by_global_norm(1.0)
+    batch = jnp.asarray(GRADS["xy"], dtype)
+
+    @jax.jit
+    def per_example(batch):
+        clipped = jax.vmap(lambda g: clipper.update(g, clipper.init(g)))(batch)
+        return clipped, funclip.gradient_penalty(lambda x: (x * x).sum(), batch, per_example=True)
+
+    expected = per_example(batch)
+    with jax.set_mesh(mesh):
+        assert_close(per_example(jax.device_put(batch, P("x", "y"))), expected)
+
+
 @pytest.mark.parametrize("checked", [True, False])
 @pytest.mark.parametrize("name", CLIPPERS)
 def test_shard_map_agrees_with_one_device(checked, name):
