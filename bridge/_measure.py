@@ -94,14 +94,14 @@ def _dense_norms(tensors: list[Tensor], order: Order, dtype: np.dtype) -> Pieces
             rest = split_to_fit(tensors[i], small)
         else:
             body, rest = split_aligned(flat)
-            bodies[body.numel()].append((i, to_jax(body)))
+            bodies[body.numel()].append((i, body))
         loose_owners += [i] * len(rest)
         loose += rest
-    yield from _loose_norms(loose_owners, loose, order)
+    # XLA starts on the large tensors, and reads them while torch packs the others.
     runs = [run for alike in bodies.values() for run in batches(alike)]
-    norms = [
-        array_norms([body for _, body in run], order, dtype, whole=True, alone=True) for run in runs
-    ]
+    launch = partial(array_norms, order=order, dtype=dtype, whole=True, alone=True)
+    norms = [launch([to_jax(body) for _, body in run]) for run in runs]
+    yield from _loose_norms(loose_owners, loose, order)
     if runs:
         yield np.array([i for run in runs for i, _ in run]), torch.cat(list(map(to_torch, norms)))
 
