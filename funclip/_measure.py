@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 import jax
@@ -17,23 +18,27 @@ T = TypeVar("T")
 
 _CHUNK = 2**18  # values that stay in a CPU's cache
 _SMALL = 2**14  # values in a leaf that costs more to compile than to copy
+_ROW = 2**8  # small leaves are padded to a multiple of this, so that many shapes share a kernel
 _BATCH = 4  # large arrays that are read side by side
 
 
 def measure(leaves: Sequence[Array], order: Order, dtype: np.dtype) -> tuple[list[int], Array]:
     """The leaves' norms, as far as this device holds them, and which leaf each is of."""
-    alike = defaultdict(list)
+    small, alike = defaultdict(list), defaultdict(list)
     for i, x in enumerate(leaves):
-        alike[jax.typeof(x)].append(i)
-    norms = []
-    for indices in alike.values():
-        arrays = [leaves[i] for i in indices]
-        whole = _on_one_cpu(arrays[0])
-        if whole and arrays[0].size <= _SMALL:
-            norms.append(row_norms(jnp.stack(arrays), order, dtype))
+        if x.size <= _SMALL and _on_one_cpu(x):
+            padding = -x.size % _ROW if order.ignores_zeros else 0
+            small[x.dtype, x.size + padding].append(i)
         else:
-            norms += [array_norms(batch, order, dtype, whole) for batch in batches(arrays)]
-    return [i for indices in alike.values() for i in indices], jnp.concatenate(norms)
+            alike[jax.typeof(x)].append(i)
+    norms = [
+        row_norms(_as_rows([leaves[i] for i in indices], width), order, dtype)
+        for (_, width), indices in small.items()
+    ]
+    for indices in alike.values():
+        arrays, whole = [leaves[i] for i in indices], _on_one_cpu(leaves[indices[0]])
+        norms += [array_norms(batch, order, dtype, whole) for batch in batches(arrays)]
+    return list(chain(*small.values(), *alike.values())), jnp.concatenate(norms)
 
 
 def batches(items: list[T]) -> list[list[T]]:
@@ -97,6 +102,11 @@ def _norms(arrays: list[Array], order: Order, dtype: np.dtype, branch: bool) -> 
         both = lax.optimization_barrier(np.array([[up], [1 / up]], dtype).repeat(len(arrays), 1))
         total = jnp.where(low, squares(both[0]), jnp.where(high, squares(both[1]), plain))
     return jnp.sqrt(total) / shifts
+
+
+def _as_rows(arrays: list[Array], width: int) -> Array:
+    pairs = ((x.reshape(-1), np.zeros(width - x.size, x.dtype)) for x in arrays)
+    return lax.concatenate([part for part in chain(*pairs) if part.size], 0).reshape(-1, width)
 
 
 def _map_chunks(norms: Callable[[list[Array]], Array], arrays: list[Array]) -> Array:
