@@ -3,14 +3,13 @@
 import math
 import time
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import Row, in_turn, milliseconds, small_tensors, transformer, versus
+from harness import Row, in_turn, small_tensors, transformer, versus
 
 import funclip
 
@@ -29,11 +28,16 @@ class Step:
         start = time.perf_counter()
         self.compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*self.carry, grads).compile()
         self.compile_seconds = time.perf_counter() - start
-        memory: Any = self.compiled.memory_analysis()
-        self.temporaries = memory.temp_size_in_bytes / sum(g.nbytes for g in grads)
+        self.temporaries = temporaries(self.compiled, grads)
 
     def __call__(self) -> None:
         self.carry = jax.block_until_ready(self.compiled(*self.carry, self.grads))
+
+
+def temporaries(program: Any, grads: list[Any]) -> float:
+    """A compiled program's scratch memory, as a share of the gradients' size."""
+    size = sum(g.size * g.dtype.itemsize for g in grads)
+    return program.memory_analysis().temp_size_in_bytes / size
 
 
 def gradients(dtype: Any, device: str) -> list[jax.Array]:
@@ -56,17 +60,17 @@ def compile_time(device: str) -> Iterator[Row]:
     trees = {"Transformer, 83 layers": transformer(layers=83), "Small tensors": small_tensors()}
     place = jax.sharding.SingleDeviceSharding(jax.devices(device)[0])
 
-    def compile_(clipper: optax.GradientTransformation, tree: Any) -> None:
+    def compiled(clipper: optax.GradientTransformation, tree: Any) -> tuple[float, float]:
         jax.clear_caches()
-        jax.jit(clipper.update).lower(tree, jax.eval_shape(clipper.init, tree)).compile()
+        start = time.perf_counter()
+        program = jax.jit(clipper.update).lower(tree, jax.eval_shape(clipper.init, tree)).compile()
+        return (time.perf_counter() - start) * 1e3, temporaries(program, tree)
 
     for name, shapes in trees.items():
         tree = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=place) for shape in shapes]
-        ours, peer = (
-            milliseconds(partial(compile_, module.clip_by_global_norm(1.0), tree), "cpu")
-            for module in (funclip, optax)
-        )
-        yield versus(f"{name}, {len(set(shapes))} shapes", ours, peer)
+        ours, peer = (compiled(m.clip_by_global_norm(1.0), tree) for m in (funclip, optax))
+        row = versus(f"{name}, {len(set(shapes))} shapes", ours[0], peer[0])
+        yield {**row, "Temporaries (peer)": f"{ours[1]:.0%} ({peer[1]:.0%})"}
 
 
 def speed(device: str) -> Iterator[Row]:

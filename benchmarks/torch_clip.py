@@ -52,12 +52,12 @@ def speed(device: str) -> Iterator[Row]:
         params = work.parameters(device)
         flat = torch.cat([p.grad.flatten() for p in params if p.grad is not None])
         words = flat[: len(flat) // 2 * 2].view(torch.float32)
-        bare = in_turn({"read": words.sum, "multiply": partial(flat.mul_, 1.0)}, device)
+        bare = {"read": words.sum, "multiply": partial(flat.mul_, 1.0)}
         for firing in (False, True):
             contestants = _contestants(params, work.order, firing)
             del contestants["compiled"]
-            times = in_turn(contestants, device)
-            floor = bare["read"] + bare["multiply"] * firing
+            times = in_turn({**contestants, **bare}, device, rounds=41)
+            floor = times["read"] + times["multiply"] * firing
             name = f"{work.name}, {'firing' if firing else 'idle'}"
             row = versus(name, times["ours"], min(times["foreach"], times["loop"]))
             yield {**row, "Over the floor": f"{times['ours'] / floor:.2f}x"}

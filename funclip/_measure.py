@@ -19,6 +19,7 @@ T = TypeVar("T")
 _CHUNK = 2**18  # values that stay in a CPU's cache
 _SMALL = 2**14  # values in a leaf that costs more to compile than to copy
 _ROW = 2**8  # small leaves are padded to a multiple of this, so that many shapes share a kernel
+_PACKS = 32  # and copied in packs, of which it takes this many to hold the whole tree
 _BATCH = 4  # large arrays that are read side by side
 
 
@@ -31,10 +32,13 @@ def measure(leaves: Sequence[Array], order: Order, dtype: np.dtype) -> tuple[lis
             small[x.dtype, x.size + padding].append(i)
         else:
             alike[jax.typeof(x)].append(i)
-    norms = [
-        row_norms(_as_rows([leaves[i] for i in indices], width), order, dtype)
-        for (_, width), indices in small.items()
-    ]
+    norms: list[Array] = []
+    room = max(2 * _SMALL, sum(x.size for x in leaves) // _PACKS)
+    for (_, width), indices in small.items():
+        for start in range(0, len(indices), room // width):
+            arrays = [leaves[i] for i in indices[start : start + room // width]]
+            rows = _as_rows(arrays, width, after=norms[-1:])
+            norms.append(row_norms(rows, order, dtype)[: len(arrays)])
     for indices in alike.values():
         arrays, whole = [leaves[i] for i in indices], _on_one_cpu(leaves[indices[0]])
         norms += [array_norms(batch, order, dtype, whole) for batch in batches(arrays)]
@@ -47,6 +51,7 @@ def batches(items: list[T]) -> list[list[T]]:
     return [items[i : i + _BATCH] for i in range(0, full, _BATCH)] + [[x] for x in items[full:]]
 
 
+@partial(jax.jit, static_argnames=("order", "dtype"))
 def row_norms(rows: Array, order: Order, dtype: np.dtype) -> Array:
     """The norm of each slice along the first axis."""
     return jax.vmap(lambda row: _norms([row], order, dtype, branch=False)[0])(rows)
@@ -104,9 +109,14 @@ def _norms(arrays: list[Array], order: Order, dtype: np.dtype, branch: bool) -> 
     return jnp.sqrt(total) / shifts
 
 
-def _as_rows(arrays: list[Array], width: int) -> Array:
-    pairs = ((x.reshape(-1), np.zeros(width - x.size, x.dtype)) for x in arrays)
-    return lax.concatenate([part for part in chain(*pairs) if part.size], 0).reshape(-1, width)
+def _as_rows(arrays: list[Array], width: int, after: list[Array]) -> Array:
+    """A padded copy of each array. Spare rows at the end depend on the results in `after`."""
+    # XLA then makes this copy after those results, and reuses the memory of earlier copies.
+    spare = [norms[0].astype(arrays[0].dtype) for norms in after]
+    parts: list[Array | np.ndarray] = []
+    for x in arrays + spare:
+        parts += [x.reshape(-1), np.zeros(width - x.size, x.dtype)]
+    return lax.concatenate([part for part in parts if part.size], 0).reshape(-1, width)
 
 
 def _map_chunks(norms: Callable[[list[Array]], Array], arrays: list[Array]) -> Array:

@@ -99,6 +99,17 @@ def test_the_accelerators_branchless_form_agrees_with_float64(reach):
     assert_close(norm([x], EUCLIDEAN, np.dtype("float32"), False), true_norm(x))
 
 
+@pytest.mark.parametrize("order", [2, 0, -1, np.inf])
+def test_small_leaves_keep_their_own_norms_across_packs(order):
+    rng = np.random.default_rng(0)
+    tree = [rng.standard_normal(n, np.float32) for n in [9000] * 5 + [8999, 3, 256, 7]]
+    tree[0][5] = np.nan
+    clipper = funclip.clip_by_global_norm(1.0, norm_type=order, track_leaves=True)
+    state = clipper.update(tree, clipper.init(tree))[1]
+    expected = [np.nan] + [true_norm(leaf, order) for leaf in tree[1:]]
+    np.testing.assert_allclose(state.leaf_grad_norms, expected, rtol=1e-6)
+
+
 def test_float64_accumulation(x64):
     x = np.random.default_rng(0).standard_normal(10**5, np.float32)
     assert funclip.global_norm(x).dtype == jnp.float32
