@@ -52,7 +52,7 @@ def speed(device: str) -> Iterator[Row]:
         params = work.parameters(device)
         flat = torch.cat([p.grad.flatten() for p in params if p.grad is not None])
         words = flat[: len(flat) // 2 * 2].view(torch.float32)
-        bare = {"read": words.sum, "multiply": partial(flat.mul_, 1.0)}
+        bare: dict[str, Any] = {"read": words.sum, "multiply": partial(flat.mul_, 1.0)}
         for firing in (False, True):
             contestants = _contestants(params, work.order, firing)
             del contestants["compiled"]
