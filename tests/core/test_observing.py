@@ -1,6 +1,5 @@
 """Log lines, the leaf to blame, history and plots."""
 
-import gc
 import math
 import os
 import subprocess
@@ -158,12 +157,11 @@ def test_history_takes_scanned_and_donated_steps():
 
 def test_history_neither_reads_each_step_nor_keeps_device_memory():
     history, value, held = funclip.History(), jnp.ones(()), []
-    gc.collect()
-    before = len(jax.live_arrays())
+    before = {id(x): x for x in jax.live_arrays()}  # kept alive, so that no id is reused
     for count in (100, 2000):
         for _ in range(count):
             history.record({"x": value})
-        held.append(len(jax.live_arrays()) - before)
+        held.append(sum(id(x) not in before for x in jax.live_arrays()))
     assert held[0] >= 100
     assert held[1] <= 260
     assert history.columns()["x"].sum() == 2100
