@@ -62,7 +62,7 @@ class Stepper:
         return self._engine
 
     def prepare(
-        self, scale: Tensor | None, found_inf: Tensor | None, may_fold: bool = True
+        self, scale: Tensor | None, found_inf: Tensor | None, may_fold: bool
     ) -> tuple[Tensor, bool]:
         """The unscaled norm, and whether to step. `scale` and `found_inf` are a GradScaler's."""
         engine = self.engine()

@@ -1,6 +1,7 @@
 """adaptive_grad_clip on torch's layout: XLA finds a factor for each unit, and torch multiplies."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -67,10 +68,8 @@ def _leaf_factors(grad_norms: Array, weight_norms: Array, limit: Array, eps: Arr
     return jnp.multiply(*ratio_factor(grad_norms, weight_norms, limit, eps))
 
 
-def _factors(
+@partial(jax.jit, static_argnames="axes")
+def _unit_factors(
     grad: Array, weight: Array, limit: Array, eps: ArrayLike, axes: tuple[int, ...]
 ) -> Array:
     return jnp.multiply(*unit_factor(grad, weight, limit, eps, axes, Spread()))
-
-
-_unit_factors = jax.jit(_factors, static_argnames="axes")

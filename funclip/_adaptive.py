@@ -1,7 +1,5 @@
 """Adaptive clippers: each is a rule, given to one of the plain clippers."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
@@ -40,8 +38,13 @@ def autoclip(
     window = 1000 if window is None else window  # optax.inject_hyperparams would trace a default
     check_number("percentile", percentile, "from 0 to 100", lambda x: 0 <= x <= 100)
     check_window(window, least=1)
-    options: Any = {"shard_specs": shard_specs, "track_leaves": track_leaves, "float64": float64}
-    return clip_by_global_norm(percentile_rule(percentile, window), norm_type=norm_type, **options)
+    return clip_by_global_norm(
+        percentile_rule(percentile, window),
+        norm_type=norm_type,
+        shard_specs=shard_specs,
+        track_leaves=track_leaves,
+        float64=float64,
+    )
 
 
 def zclip(
@@ -74,9 +77,13 @@ def zclip(
     _check_average(decay, warmup_steps, cap)
     check_number("z_threshold", z_threshold, "positive and finite", lambda x: 0 < x < jnp.inf)
     check_non_negative("eps", eps)
-    rule = z_score_rule(decay, z_threshold, eps, warmup_steps, cap)
-    options: Any = {"shard_specs": shard_specs, "track_leaves": track_leaves, "float64": float64}
-    return clip_by_global_norm(rule, norm_type=norm_type, **options)
+    return clip_by_global_norm(
+        z_score_rule(decay, z_threshold, eps, warmup_steps, cap),
+        norm_type=norm_type,
+        shard_specs=shard_specs,
+        track_leaves=track_leaves,
+        float64=float64,
+    )
 
 
 def adagc(
