@@ -1,5 +1,7 @@
 """Every transformation, as a factory and its plain arguments. The contract suites run them all."""
 
+import optax
+
 import funclip
 
 CLIPPERS = {
@@ -16,3 +18,7 @@ CLIPPERS = {
 def make(name, **options):
     factory, arguments = CLIPPERS[name]
     return factory(*arguments, **options)
+
+
+def adaptive():
+    return funclip.clip_by_global_norm(optax.chain(optax.ema(0.9), optax.scale(0.8)))

@@ -6,16 +6,12 @@ import jax.numpy as jnp
 import optax
 import pytest
 import torch
-from catalog import CLIPPERS, make
+from catalog import CLIPPERS, adaptive, make
 from oracles import assert_close, true_norm, wide
 from tensors import batch, grads_of, holding, mlp
 
 import funclip
 from funclip import bridge
-
-
-def adaptive():
-    return funclip.clip_by_global_norm(optax.chain(optax.ema(0.9), optax.scale(0.8)))
 
 
 def backward(model, step):

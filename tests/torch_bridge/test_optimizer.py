@@ -5,6 +5,7 @@ import math
 import optax
 import pytest
 import torch
+from catalog import adaptive
 from oracles import assert_close, true_norm
 from tensors import batch, grads_of, holding, mlp
 
@@ -13,10 +14,6 @@ from funclip import bridge
 from funclip.bridge import GradientClipping, GradientClippingOptimizer, _apply
 
 NORM, VALUE, NONE = GradientClipping
-
-
-def adaptive():
-    return funclip.clip_by_global_norm(optax.chain(optax.ema(0.9), optax.scale(0.8)))
 
 
 def backward(model, step):
