@@ -174,6 +174,24 @@ def test_guards_are_reported_apart_and_compose_with_optax():
 
 
 @pytest.mark.parametrize(
+    "wrap",
+    [
+        optax.chain,
+        lambda tx: optax.MultiSteps(tx, 1),
+        lambda tx: optax.apply_if_finite(tx, 3),
+        lambda tx: optax.masked(tx, {"a": True, "b": True}),
+        lambda tx: optax.inject_hyperparams(lambda size: optax.chain(tx, optax.scale(size)))(1.0),
+    ],
+    ids=["chain", "MultiSteps", "apply_if_finite", "masked", "inject_hyperparams"],
+)
+def test_a_guard_steps_and_skips_alike_inside_optaxs_wrappers(wrap):
+    tx, grads = guarded(skip_above=10.0), [GOOD, spoiled(100.0), GOOD]
+    wrapped, bare = ([(u, funclip.metrics(s)) for u, s in run(t, grads)] for t in (wrap(tx), tx))
+    assert_close(wrapped, bare)
+    assert [found["skipped"] for _, found in wrapped] == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
     ("make_it", "argument"),
     [
         (lambda: funclip.guard(optax.clip_by_global_norm(1), optax.sgd(1)), "clipper"),
