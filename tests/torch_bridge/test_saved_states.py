@@ -1,46 +1,23 @@
 """States that released versions wrote must load, and go on to give the same results.
 
-The files in tests/saved are never rewritten. To add a kind, list it below and run this module.
+The files in tests/saved are never rewritten. To add a kind, list it in saved_states.py
+and run this module.
 """
 
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import torch
-from catalog import CLIPPERS, make
-from jax.sharding import PartitionSpec
 from oracles import assert_close
+from saved_states import AFTER, BEFORE, EITHER, IN_JAX, fresh, jax_step, warmed
 from tensors import grads_of, holding
 
 import funclip
 from funclip import bridge
 
 SAVED = Path(__file__).parent.parent / "saved" / "format-1"
-EITHER = {name: make(name, track_leaves=True) for name in CLIPPERS} | {
-    "schedule": funclip.clip_by_global_norm(optax.linear_schedule(2.0, 1.0, 10)),
-    "zclip-warm": funclip.zclip(warmup_steps=2, max_norm=None),
-    "adagc-warm": funclip.adagc(warmup_steps=2),
-    "chain": optax.chain(funclip.clip_by_value(1.0)),
-}
-IN_JAX = EITHER | {
-    "sharded": funclip.clip_by_global_norm(1.0, shard_specs=PartitionSpec()),
-    "guard": funclip.guard(
-        funclip.autoclip(window=4),
-        optax.sgd(0.1),
-        skip_above=funclip.spike_limit(4),
-        loss_scale=funclip.LossScale(2.0),
-        accumulate=2,
-    ),
-}
-BEFORE, AFTER = [1.0, 3.0, 2.0], 2.5
-
-
-def jax_step(name, state, size):
-    return jax.jit(IN_JAX[name].update)({"w": jnp.array([size, 1])}, state, {"w": jnp.ones(2)})
 
 
 def by_path(tree):
@@ -67,7 +44,7 @@ def torch_side(name):
 
 @pytest.mark.parametrize("name", IN_JAX)
 def test_a_saved_optax_state_goes_on(name):
-    saved, like = dict(np.load(SAVED / f"{name}.npz")), IN_JAX[name].init({"w": jnp.ones(2)})
+    saved, like = dict(np.load(SAVED / f"{name}.npz")), fresh(name)
     expected = saved.pop("next updates")
     assert {k: (x.shape, x.dtype) for k, x in saved.items()} == {
         k: (x.shape, x.dtype) for k, x in by_path(like).items()
@@ -86,11 +63,9 @@ def test_a_saved_state_dict_goes_on(name):
 
 if __name__ == "__main__":
     SAVED.mkdir(parents=True, exist_ok=True)
-    for name, tx in IN_JAX.items():
+    for name in IN_JAX:
         if not (path := SAVED / f"{name}.npz").exists():
-            state = tx.init({"w": jnp.ones(2)})
-            for size in BEFORE:
-                _, state = jax_step(name, state, size)
+            state = warmed(name)
             np.savez_compressed(
                 path, **by_path(state), **{"next updates": jax_step(name, state, AFTER)[0]["w"]}
             )
