@@ -25,6 +25,16 @@ def transformer(layers: int = 12, width: int = 768, vocabulary: int = 50257) -> 
     return [(vocabulary, d), (1024, d), *(attention + mlp) * layers, (d,), (d,)]
 
 
+def resnet18() -> Shapes:
+    """62 tensors, 11.7 million values."""
+    convolutions: Shapes = [(64, 3, 7, 7), *[(64, 64, 3, 3)] * 4]
+    for width in (128, 256, 512):
+        convolutions += [(width, width // 2, 3, 3), (width, width // 2, 1, 1)]
+        convolutions += [(width, width, 3, 3)] * 3
+    normalized = [shape for kernel in convolutions for shape in (kernel, kernel[:1], kernel[:1])]
+    return [*normalized, (1000, 512), (1000,)]
+
+
 def small_tensors(count: int = 1000) -> Shapes:
     """Vectors and matrices by turns, of 1 to 4,096 values."""
     sizes = np.random.default_rng(0).integers(1, 4097, count).tolist()
@@ -97,10 +107,14 @@ def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
 def versus(work: str, ours: float, peer: float) -> Row:
     return {
         "Work": work,
-        "Ours, ms": f"{ours:.1f}",
-        "Peer, ms": f"{peer:.1f}",
+        "Ours, ms": _rounded(ours),
+        "Peer, ms": _rounded(peer),
         "Speed-up": f"{peer / ours:.2f}x",
     }
+
+
+def _rounded(ms: float) -> str:
+    return f"{ms:.2f}" if ms < 10 else f"{ms:.1f}"
 
 
 def print_table(rows: Iterable[Row]) -> None:

@@ -15,11 +15,11 @@ from harness import print_table
 
 TABLES = {
     "bridge": torch_clip.speed,
+    "variants": torch_clip.variants,
     "first-call": torch_clip.first_call,
     "others": torch_clip.others,
     "growth": torch_growth.growth,
-    "crossings": torch_growth.crossings,
-    "adaptive": torch_clip.adaptive,
+    "overhead": torch_clip.overhead,
     "wrapper": torch_step.speed,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,

@@ -13,6 +13,7 @@ from harness import (
     in_turn,
     milliseconds,
     parameters,
+    resnet18,
     small_tensors,
     transformer,
     versus,
@@ -34,33 +35,45 @@ class Work(NamedTuple):
         return parameters(self.shapes, self.dtype, device, self.misaligned)
 
 
-WORKS = [
-    Work("GPT-2 float32", transformer()),
-    Work("GPT-2 bfloat16", transformer(), torch.bfloat16),
+GPT2 = [Work("GPT-2 float32", transformer()), Work("GPT-2 bfloat16", transformer(), torch.bfloat16)]
+MODELS = [
+    *GPT2,
+    Work("ResNet-18", resnet18()),
+    Work("A transformer of 1M values", [(1000, 128), (128, 128), *transformer(4, 128)[2:]]),
+    Work("1,000 small tensors", small_tensors()),
+    Work("LoRA: 192 of 8x2048", [(8, 2048)] * 192),
+    Work("10 small tensors", small_tensors(10)),
+]
+VARIANTS = [
     Work("GPT-2 float16", transformer(), torch.float16),
     Work("GPT-2 float32, inf-norm", transformer(), order=torch.inf),
-    Work("GPT-2 bfloat16, inf-norm", transformer(), torch.bfloat16, torch.inf),
     Work("GPT-2 float32, misaligned views", transformer(), misaligned=True),
-    Work("1,000 small tensors", small_tensors()),
-    Work("10 small tensors", small_tensors(10)),
+    Work("ResNet-18 bfloat16", resnet18(), torch.bfloat16),
+    Work("LoRA bfloat16", [(8, 2048)] * 192, torch.bfloat16),
+    Work("1,000 small tensors, inf-norm", small_tensors(), order=torch.inf),
 ]
 
 
 def speed(device: str) -> Iterator[Row]:
     """clip_grad_norm_ against torch's, at its faster foreach setting."""
-    for work in WORKS:
-        params = work.parameters(device)
-        flat = torch.cat([p.grad.flatten() for p in params if p.grad is not None])
-        words = flat[: len(flat) // 2 * 2].view(torch.float32)
-        bare: dict[str, Any] = {"read": words.sum, "multiply": partial(flat.mul_, 1.0)}
-        for firing in (False, True):
-            contestants = _contestants(params, work.order, firing)
-            del contestants["compiled"]
-            times = in_turn({**contestants, **bare}, device, rounds=41)
-            floor = times["read"] + times["multiply"] * firing
-            name = f"{work.name}, {'firing' if firing else 'idle'}"
-            row = versus(name, times["ours"], min(times["foreach"], times["loop"]))
-            yield {**row, "Over the floor": f"{times['ours'] / floor:.2f}x"}
+    return (_speed(work, device) for work in MODELS)
+
+
+def variants(device: str) -> Iterator[Row]:
+    """The same for other dtypes, orders and layouts."""
+    return (_speed(work, device) for work in VARIANTS)
+
+
+def _speed(work: Work, device: str) -> Row:
+    params, row = work.parameters(device), {"Gradients": work.name}
+    rounds = 41 if sum(p.numel() for p in params) > 10**8 else 101
+    for name, firing in (("Idle", False), ("Firing", True)):
+        contestants = _contestants(params, work.order, firing)
+        del contestants["compiled"]
+        times = in_turn(contestants, device, rounds)
+        _, ours, peer, ratio = versus(name, times.pop("ours"), min(times.values())).values()
+        row |= {name: ratio, f"{name}, ms (torch)": f"{ours} ({peer})"}
+    return row
 
 
 def _contestants(
@@ -83,7 +96,7 @@ def _contestants(
 
 def others(device: str) -> Iterator[Row]:
     """Against torch.compile of torch's clip, and clip_grad_value_ against torch's."""
-    for work in WORKS[:2]:
+    for work in GPT2:
         params = work.parameters(device)
         for firing in (False, True):
             contestants = _contestants(params, work.order, firing)
@@ -105,9 +118,8 @@ def _compiled_clip(params: list[Tensor], limit: Tensor, order: float) -> None:
     torch.nn.utils.clip_grads_with_norm_(params, 1.0, norm / limit)  # a float would recompile
 
 
-def adaptive(device: str) -> Iterator[Row]:
-    """Clipper with each adaptive limit, idle on GPT-2 small, against one with a fixed limit."""
-    params = parameters(transformer(), torch.float32, device)
+def overhead(device: str) -> Iterator[Row]:
+    """The microseconds that Clipper and the wrapper add to an idle drop-in."""
     # Steady gradients and no cap keep each one idle, where the decision weighs most.
     transformations = {
         "fixed": funclip.clip_by_global_norm(1e9),
@@ -116,22 +128,34 @@ def adaptive(device: str) -> Iterator[Row]:
         "zclip": funclip.zclip(max_norm=None, warmup_steps=2),
         "adagc": funclip.adagc(max_norm=1e9, warmup_steps=2),
     }
-    clippers = {name: bridge.Clipper(params, tx) for name, tx in transformations.items()}
-    contestants: dict[str, Callable[[], object]] = dict(clippers)
-    contestants["track_leaves and metrics()"] = lambda: (tracked(), tracked.metrics())
-    tracked = clippers["track_leaves"]
-    times = in_turn(contestants, device, rounds=61)
-    for name in list(times)[1:]:
-        yield {
-            "Clipper": name,
-            "ms": f"{times[name]:.1f}",
-            "Over fixed": f"{times[name] / times['fixed'] - 1:+.0%}",
-        }
+    for name, tx in transformations.items():
+        row = {"Clipper": name}
+        for work in (MODELS[6], MODELS[3], MODELS[4]):
+            params = work.parameters(device)
+            inner = Still(params, {})
+            drop_in = partial(bridge.clip_grad_norm_, params, 1e9)
+            contestants: dict[str, Callable[[], object]] = {
+                "drop-in": drop_in,
+                "Clipper": bridge.Clipper(params, tx),
+                "drop-in and step": lambda clip=drop_in, step=inner.step: (clip(), step()),  # type: ignore[misc]
+                "wrapper": bridge.GradientClippingOptimizer(inner, tx).step,
+            }
+            ms = in_turn(contestants, device, rounds=301)
+            added = ms["Clipper"] - ms["drop-in"], ms["wrapper"] - ms["drop-in and step"]
+            row[f"{work.name}: Clipper / wrapper"] = " / ".join(f"{x * 1e3:.0f}" for x in added)
+        yield row
+
+
+class Still(torch.optim.Optimizer):
+    """An optimizer whose step does nothing, so that the wrapper's own time shows."""
+
+    def step(self, closure: Any = None) -> Any:
+        return None
 
 
 def first_call(device: str) -> Iterator[Row]:
     """The bridge's first call in a new process, and the memory that a later, firing one adds."""
-    for work in WORKS[:-1]:
+    for work in MODELS[:-1] + VARIANTS[:3]:
         yield in_new_process(_first_call, work, device)
 
 

@@ -1,21 +1,16 @@
 """How the bridge's work grows with the number and size of the gradients."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
-from unittest.mock import patch
 
-import jax
-import numpy as np
 import torch
 from harness import Row, extra_peak_bytes, in_new_process, in_turn, small_tensors, transformer
-from torch_clip import WORKS, Work
+from torch_clip import GPT2, Work
 
 from funclip import bridge
-from funclip.bridge import _functional, _gradients, _measure, _pack
 
 LARGE = [
-    WORKS[0],
+    GPT2[0],
     Work("Ten of them: 1,480 tensors", transformer() * 10),
     Work("1,000 small tensors", small_tensors()),
     Work("10,000 small tensors", small_tensors(10_000)),
@@ -44,27 +39,3 @@ def _growth(work: Work, device: str) -> Row:
         "Extra peak, MB": f"{extra / 1e6:.1f}",
         "Error": f"{abs(float(clip()) / exact - 1):.0e}",
     }
-
-
-def crossings(device: str) -> Iterator[Row]:
-    """Imports, XLA launches and exports in one step, with the packing that CUDA uses."""
-    importer = np if device == "cpu" else jax.dlpack
-    programs = [
-        (_measure, "array_norms"),
-        (_measure, "combine_segments"),
-        (_pack, "_row_norms"),
-        (_gradients, "_summarize"),
-        (_functional, "_factor"),
-    ]
-    watched = [(importer, "from_dlpack"), (torch, "from_dlpack"), *programs]
-    for work in (WORKS[0], WORKS[5], WORKS[6]):
-        params = work.parameters(device)
-        with ExitStack() as stack:
-            stack.enter_context(patch.dict(_pack.SIZES, cpu=_pack.SIZES["cuda"]))
-            spies = [
-                stack.enter_context(patch.object(m, n, wraps=getattr(m, n))) for m, n in watched
-            ]
-            bridge.clip_grad_norm_(params, 1.0)
-        imports, exports, *launches = (spy.call_count for spy in spies)
-        counts = {"Imports": imports, "Launches": sum(launches), "Exports": exports}
-        yield {"Work": work.name, **{name: str(count) for name, count in counts.items()}}

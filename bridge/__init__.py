@@ -1,4 +1,4 @@
-"""funclip for torch: XLA measures and decides over DLPack views, and torch changes in place."""
+"""funclip for torch: the same decision, in XLA, on gradients that torch changes in place."""
 
 try:
     import torch  # noqa: F401

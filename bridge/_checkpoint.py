@@ -8,16 +8,18 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from funclip._trees import PyTree
-from funclip.bridge._dlpack import running_on, to_jax, to_torch
+from funclip._base.damage import find_damage
+from funclip._base.trees import PyTree
+from funclip.bridge._memory.crossing import HOST, running_on, to_jax, to_torch
 
 FORMAT = 1
 
 
-def save(state: PyTree) -> dict[str, Any]:
-    with jax.enable_x64(True):
-        tensors = {name: to_torch(_raw(x)).clone() for name, x in _named(state).items()}
-    return {"format": FORMAT, "state": tensors}
+def save(state: PyTree, device: torch.device) -> dict[str, Any]:
+    with running_on(device, x64=True):
+        named = _named(state)
+        tensors = to_torch(list(map(_raw, named.values())), device)
+    return {"format": FORMAT, "state": dict(zip(named, tensors, strict=True))}
 
 
 def load(saved: object, like: PyTree, device: torch.device, wide: bool) -> PyTree:
@@ -29,7 +31,7 @@ def load(saved: object, like: PyTree, device: torch.device, wide: bool) -> PyTre
         raise ValueError('This is not the state_dict of a funclip clipper: {"format", "state"}.')
     if saved["format"] != FORMAT:
         raise ValueError(f"The state has format {saved['format']!r}, and we read format {FORMAT}.")
-    tensors, wanted = saved["state"], save(like)["state"]
+    tensors, wanted = saved["state"], save(like, device)["state"]
     if set(tensors) != set(wanted):
         raise ValueError(
             f"The state is of another clipper: it lacks {sorted(set(wanted) - set(tensors))}"
@@ -43,15 +45,18 @@ def load(saved: object, like: PyTree, device: torch.device, wide: bool) -> PyTre
                 f"clipper has {_describe(model)}."
             )
     leaves = []
-    with running_on(device):
+    with running_on(HOST, x64=True):
         for name, old in _named(like).items():
-            new = jnp.asarray(to_jax(tensors[name].to(device, copy=True)))
+            new = jnp.asarray(to_jax(tensors[name].to(HOST, copy=True), HOST))
             leaves.append(
                 jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
                 if _is_key(old)
                 else new
             )
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+        state = jax.tree.unflatten(jax.tree.structure(like), leaves)
+        if damage := find_damage(state, like):
+            raise ValueError(f"The state is damaged: {damage}.")
+    return state
 
 
 def _named(state: PyTree) -> dict[str, Array]:

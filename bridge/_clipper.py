@@ -8,11 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from funclip._logging import log_interval
-from funclip.bridge import _checkpoint
-from funclip.bridge._engine import Engine
-from funclip.bridge._groups import Groups, ParamToGroups
+from funclip._observe.log_lines import log_interval
+from funclip.bridge._binding import Binding, Settings
 from funclip.bridge._parameters import Parameters, named_parameters
+from funclip.bridge._ranks.groups import Groups, ParamToGroups
 
 
 class Clipper:
@@ -53,33 +52,32 @@ class Clipper:
                 "transformation must be an optax transformation, such as "
                 f"funclip.clip_by_global_norm(1.0), got {transformation!r}."
             )
-        self._log_every = log_interval("log_every", log_every)
+        groups, every = Groups(param_to_pgs, pipeline_group), log_interval("log_every", log_every)
         self._module = model_or_parameters if isinstance(model_or_parameters, nn.Module) else None
         named = named_parameters(model_or_parameters, stacklevel=2)
-        self._engine = Engine(named, transformation, Groups(param_to_pgs, pipeline_group))
-        self._error_if_nonfinite = error_if_nonfinite
+        self._binding = Binding(
+            named, Settings(transformation, groups, every, bool(error_if_nonfinite))
+        )
 
     @torch.compiler.disable
     def __call__(self) -> Tensor:
         """Clip in place, and return the norm before clipping."""
         if self._module is not None:  # to_empty, fully_shard and the like replace its parameters
-            self._engine = self._engine.following(dict(self._module.named_parameters()))
-        norm = self._engine.clip_(self._error_if_nonfinite)
-        self._engine.log(self._log_every, self.metrics)
-        return norm
+            self._binding = self._binding.following(dict(self._module.named_parameters()))
+        return self._binding.clip_()[0]
 
     @torch.compiler.disable
     def metrics(self) -> dict[str, Tensor]:
         """What the last call did, as scalar tensors. See `funclip.metrics`."""
-        return self._engine.metrics()
+        return self._binding.metrics()
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
-        return self._engine.leaf_norms()
+        return self._binding.leaf_norms()
 
     def state_dict(self) -> dict[str, Any]:
-        return _checkpoint.save(self._engine.state)
+        return self._binding.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict`. One that doesn't fit is refused, and nothing changes."""
-        self._engine.restore(self._engine.load(state_dict, self._engine.state))
+        self._binding.stage(state_dict)()

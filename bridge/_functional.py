@@ -1,31 +1,33 @@
 """Replacements for the clipping functions of `torch.nn.utils`."""
 
 import itertools
+import math
+from functools import lru_cache
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import torch
 import torch.distributed as dist
-from jax import Array
 from torch import Tensor
 
-from funclip._checks import check_number
-from funclip._decide import clip_factor
-from funclip._logging import log_interval
-from funclip._order import Order
-from funclip.bridge._apply import scale_
-from funclip.bridge._dlpack import running_on, to_jax, to_torch
-from funclip.bridge._dtensor import is_dtensor
-from funclip.bridge._gradients import Gradients, owned
-from funclip.bridge._groups import Groups, ParamToGroups
+from funclip._base.checks import check_number
+from funclip._base.order import EUCLIDEAN, Order
+from funclip._base.parts import OneGroup
+from funclip._observe.log_lines import log_interval
+from funclip._steps.decide import Policy
+from funclip._steps.limits import TrustedRule
+from funclip._transforms.clipper import Recipe
+from funclip.bridge._memory.gradients import Gradients, is_dtensor
+from funclip.bridge._operators import check_not_traced, is_traced, operands, operator
 from funclip.bridge._parameters import Tensors, as_list, distinct, parameter_list
-from funclip.bridge._report import log_step, raise_if_nonfinite
+from funclip.bridge._ranks.gradients import gather
+from funclip.bridge._ranks.groups import NO_GROUPS, Groups, ParamToGroups
+from funclip.bridge._report import log_step
+from funclip.bridge._runner import Runner
 
 TORCH_EPS = 1e-6  # what torch adds to the norm before it divides
 _logged_calls = itertools.count(1)  # a function has no state in which to count its steps
 
 
-@torch.compiler.disable
 def clip_grad_norm_(
     parameters: Tensors,
     max_norm: float,
@@ -56,26 +58,20 @@ def clip_grad_norm_(
         >>> bridge.clip_grad_norm_([weight], 1.0), weight.grad
         (tensor(5.), tensor([0.6000, 0.8000]))
     """
-    limit, order = as_limit("max_norm", max_norm), Order.parse(norm_type)
-    groups, every = Groups(param_to_pgs, pipeline_group), log_interval("every", None)
-    parameters = parameter_list(parameters, stacklevel=3)
-    with torch.no_grad():
-        gradients = Gradients(parameters, groups)
-        norms = gradients.norms(order)
-        norm = owned(norms.total)
-        if error_if_nonfinite:
-            raise_if_nonfinite(norm, gradients, order)
-        with running_on(gradients.device):
-            factor = to_torch(_factor(norms.total, limit))
-            scale_(gradients.kinds, factor, foreach)
-    if every and (step := next(_logged_calls)) % every == 0:
-        parts = {"sharded_grad_norm": norms.sharded, "replicated_grad_norm": norms.replicated}
-        decision = {"clip_threshold": limit, "clip_scale": factor.double().prod()}
-        log_step(step, {"grad_norm": norm, **parts, **decision})
-    return norm
+    parameters = as_list("parameters", parameters, stacklevel=2)
+    if (
+        is_traced()
+        and not (param_to_pgs or pipeline_group)
+        and (grads := operands(parameters, True))
+    ):
+        limit = _as_tensor(max_norm)
+        return _clip_norm_(grads, limit, None, float(norm_type), error_if_nonfinite, foreach)
+    limit_, order = as_limit("max_norm", max_norm), Order.parse(norm_type)
+    groups = Groups.of(param_to_pgs, pipeline_group)
+    parameters = parameter_list(parameters, stacklevel=2)
+    return _run(parameters, None, groups, order, limit_, error_if_nonfinite, foreach)
 
 
-@torch.compiler.disable
 def get_total_norm(
     tensors: Tensors,
     norm_type: float | str = 2.0,
@@ -88,49 +84,46 @@ def get_total_norm(
     """The norm of the tensors themselves, taken as one vector.
 
     The arguments are those of `clip_grad_norm_`. The keys of `param_to_pgs` may be the tensors, or
-    the parameters whose gradients they are. XLA measures, so `foreach` has nothing to choose.
+    the parameters whose gradients they are. `foreach` has nothing to choose here.
     """
-    order = Order.parse(norm_type)
-    groups = Groups(param_to_pgs, pipeline_group)
-    tensors = distinct("tensors", as_list("tensors", tensors, stacklevel=3))
-    owners = {id(p.grad): p for p in param_to_pgs or () if p.is_leaf}
-    with torch.no_grad():
-        gradients = Gradients([owners.get(id(t), t) for t in tensors], groups, grads=tensors)
-        norm = owned(gradients.norms(order).total)
-        if error_if_nonfinite:
-            raise_if_nonfinite(norm, gradients, order)
-    return norm
+    tensors = as_list("tensors", tensors, stacklevel=2)
+    if is_traced() and not (param_to_pgs or pipeline_group) and (found := operands(tensors, False)):
+        return _total_norm([x.detach() for x in found], float(norm_type), error_if_nonfinite)
+    order, groups = Order.parse(norm_type), Groups.of(param_to_pgs, pipeline_group)
+    tensors, owners = (
+        distinct("tensors", tensors),
+        {id(p.grad): p for p in param_to_pgs or () if p.is_leaf},
+    )
+    parameters = [owners.get(id(t), t) for t in tensors]
+    return _run(parameters, tensors, groups, order, None, error_if_nonfinite)
 
 
-@torch.compiler.disable
 def clip_grads_with_norm_(
     parameters: Tensors, max_norm: float, total_norm: Tensor, foreach: bool | None = None
 ) -> None:
     """Multiply the gradients in place by `min(1, max_norm / (total_norm + 1e-6))`."""
-    limit = as_limit("max_norm", max_norm)
     if not isinstance(total_norm, Tensor) or total_norm.numel() != 1:
         raise TypeError(f"total_norm must be a tensor with one value, got {total_norm!r}.")
-    parameters = parameter_list(parameters, stacklevel=3)
-    with torch.no_grad():
-        gradients = _local_gradients(parameters)
-        total = total_norm.full_tensor() if is_dtensor(total_norm) else total_norm
-        total = total.to(gradients.device, torch.promote_types(total.dtype, torch.float32))
-        with running_on(gradients.device):
-            scale_(gradients.kinds, to_torch(_factor(to_jax(total.reshape(())), limit)), foreach)
+    parameters = as_list("parameters", parameters, stacklevel=2)
+    total = (total_norm.full_tensor() if is_dtensor(total_norm) else total_norm).detach()
+    if is_traced() and (grads := operands(parameters, True)):
+        _clip_norm_(grads, _as_tensor(max_norm), total, 2.0, False, foreach)
+        return
+    limit, parameters = as_limit("max_norm", max_norm), parameter_list(parameters, stacklevel=2)
+    _run(parameters, None, NO_GROUPS, EUCLIDEAN, limit, False, foreach, total)
 
 
-@torch.compiler.disable
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
     """Clamp the gradients in place to `[-clip_value, clip_value]`.
 
     One clamp a tensor makes half the passes of torch's `foreach` form, so that is never used.
     """
-    limit = as_limit("clip_value", clip_value)
-    parameters = parameter_list(parameters, stacklevel=3)
-    with torch.no_grad():
-        gradients = _local_gradients(parameters)
-        gradients.check_real()
-        gradients.clamp_(limit)
+    parameters = as_list("parameters", parameters, stacklevel=2)
+    if is_traced() and (grads := operands(parameters, True)):
+        _clip_value_(grads, _as_tensor(clip_value))
+    else:
+        limit = as_limit("clip_value", clip_value)
+        _clamp(parameter_list(parameters, stacklevel=2), None, limit)
 
 
 def as_limit(name: str, value: object) -> float:
@@ -142,11 +135,89 @@ def as_limit(name: str, value: object) -> float:
     return limit
 
 
-def _local_gradients(parameters: list[Tensor]) -> Gradients:
-    """For work that takes no norm, and so need not know whether plain tensors are shards."""
-    return Gradients(parameters, Groups({p: [] for p in parameters}))
+@torch.compiler.disable
+@torch.no_grad()
+def _run(
+    parameters: list[Tensor],
+    grads: list[Tensor] | None,
+    groups: Groups,
+    order: Order,
+    limit: float | None,
+    error_if_nonfinite: bool,
+    foreach: bool | None = None,
+    total: Tensor | None = None,
+) -> Tensor:
+    """Without a `limit`, only measure. Given the `total` norm, only clip."""
+    check_not_traced()
+    every = log_interval("every", None) if limit is not None and total is None else 0
+    wide = total is not None and total.dtype == torch.float64
+    gradients = gather(parameters, groups, grads, wide, stops=error_if_nonfinite)
+    if gradients.shape_only is not None:
+        return gradients.shape_only
+    outcome = _runner(order).run(
+        gradients,
+        None,
+        limit=math.inf if limit is None else limit,
+        norms=None if total is None else total.reshape(1).to(gradients.dtype),
+        error_if_nonfinite=error_if_nonfinite,
+        within=_only_measure if limit is None else None,
+        foreach=foreach,
+    )
+    if every and (step := next(_logged_calls)) % every == 0:
+        names = "grad_norm", "sharded_grad_norm", "replicated_grad_norm", "clip_threshold"
+        found = dict(zip(names, outcome.answer, strict=False))
+        log_step(step, {**found, "clip_scale": math.prod(map(float, outcome.factor))})
+    return outcome.norm
 
 
-@jax.jit
-def _factor(norm: Array, limit: float) -> Array:
-    return jnp.stack(clip_factor(norm + TORCH_EPS, jnp.asarray(limit, norm.dtype)))
+@torch.compiler.disable
+@torch.no_grad()
+def _clamp(parameters: list[Tensor], grads: list[Tensor] | None, limit: float) -> None:
+    check_not_traced()
+    gradients: Gradients = gather(parameters, NO_GROUPS, grads)
+    gradients.check_real()
+    if gradients.shape_only is None:
+        gradients.clamp_(limit)
+
+
+@lru_cache(maxsize=8)
+def _runner(order: Order) -> Runner:
+    """The limit is an argument, so that a new one compiles nothing."""
+    given = TrustedRule(lambda _: (), lambda norm, state, params, limit: (limit, state))
+    return Runner(Recipe(Policy(OneGroup(), given, order, TORCH_EPS)))
+
+
+def _only_measure(*_: object) -> Any:
+    return None
+
+
+def _as_tensor(limit: Any) -> Tensor:
+    """For an operator. torch.compile would make a graph for each value of a float."""
+    return (
+        limit
+        if isinstance(limit, Tensor)
+        else torch.ones((), dtype=torch.float64, device="cpu") * limit
+    )
+
+
+@operator
+def _clip_norm_(
+    tensors: list[Tensor],
+    limit: Tensor,
+    total: Tensor | None,
+    order: float,
+    error_if_nonfinite: bool,
+    foreach: bool | None,
+) -> Tensor:
+    settings = Order.parse(order), as_limit("max_norm", limit), error_if_nonfinite
+    return _run(tensors, tensors, NO_GROUPS, *settings, foreach, total)
+
+
+@operator
+def _total_norm(tensors: list[Tensor], order: float, error_if_nonfinite: bool) -> Tensor:
+    return _run(tensors, tensors, NO_GROUPS, Order.parse(order), None, error_if_nonfinite)
+
+
+@operator
+def _clip_value_(tensors: list[Tensor], limit: Tensor) -> None:
+    _clamp(tensors, tensors, as_limit("clip_value", limit))

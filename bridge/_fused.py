@@ -1,50 +1,71 @@
-"""Fold the clip factor into a fused optimizer's step, so that it needs no pass of its own.
+"""Fold the factor and the verdict into a fused optimizer's step: no pass of their own, and no wait.
 
 These optimizers divide each gradient by their `grad_scale` attribute, write it back, and do nothing
 if `found_inf` is set. That is how GradScaler drives them.
 """
 
 import torch
-from jax import Array
 from torch import Tensor
 
-from funclip.bridge._dlpack import on_host, to_torch
-from funclip.bridge._gradients import Gradients
+from funclip.bridge._memory.crossing import Vector
+from funclip.bridge._memory.gradients import Gradients
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)  # subclasses may step otherwise
 
 
 class Fused:
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer = optimizer
-        self._lent: list[str] = []
+    """Lends those attributes to the optimizers that are about to step, if all can take them."""
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self.optimizers = optimizers
+        self._lent: set[str] = set()
 
     def takes(self, gradients: Gradients) -> bool:
-        if type(self.optimizer) not in _FUSABLE or gradients.layout.meshes:
-            return False
-        if not all(group.get("fused") for group in self.optimizer.param_groups):
-            return False
-        if gradients.dtype.itemsize > 4 or any(k[2] != torch.strided for k in gradients.kinds):
-            return False  # grad_scale is a float32
-        present = [grad.data_ptr() for grad in gradients.local if grad is not None]
-        return len(set(present)) == len(present)  # a shared gradient would be divided twice
+        return (
+            bool(self.optimizers)
+            and all(type(optimizer) in _FUSABLE for optimizer in self.optimizers)
+            and all(group.get("fused") for o in self.optimizers for group in o.param_groups)
+            and not getattr(gradients, "meshes", None)
+            and not gradients.wide  # grad_scale is a float32
+            and all(kind.layout == torch.strided for kind in gradients.kinds)
+        )
 
-    def fold(self, factor: Tensor, scale: Tensor | None, skipped: Array | None) -> bool:
-        """Hand over the factor, and the verdict if the host hasn't read it. False if it can't."""
-        if skipped is not None:
-            self._lend("found_inf", to_torch(skipped).float())
-        if factor.ndim > 1:
+    def skip_if(self, skipped: Tensor, gradients: Gradients) -> bool:
+        """Hand over the verdict unread. False if the host must read it after all."""
+        # SGD would leave the momentum buffers of a skipped first step uninitialized.
+        if not self.takes(gradients) or any(
+            p.grad is not None and optimizer.state.get(p, {}).get("momentum_buffer") is None
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+            if group.get("momentum")
+            for p in group["params"]
+        ):
             return False
-        divisor = (1 if scale is None else scale.to(factor.device)) / factor[0] / factor[1]
-        if on_host(divisor.device) and (divisor == 1 or not divisor.isfinite()):
+        self._lend("found_inf", skipped)
+        return True
+
+    def fold(self, factor: Vector, gradients: Gradients) -> bool:
+        """Hand over the factor. False if torch must multiply by it, or there is no need to."""
+        if len(factor) > 2 or not self.takes(gradients):
+            return False
+        if isinstance(factor, Tensor):
+            divisor = 1 / factor[0] / factor[1]
+        elif 1e-38 < (whole := factor[0] * factor[1]) != 1:
+            divisor = torch.scalar_tensor(1 / whole, dtype=torch.float32, device=gradients.device)
+        else:
+            return False
+        if gradients.shared_slots():  # those would be divided twice
             return False
         self._lend("grad_scale", divisor)
         return True
 
     def release(self) -> None:
-        while self._lent:
-            vars(self.optimizer).pop(self._lent.pop(), None)
+        for name in self._lent:
+            for optimizer in self.optimizers:
+                vars(optimizer).pop(name, None)
+        self._lent.clear()
 
     def _lend(self, name: str, value: Tensor) -> None:
-        setattr(self.optimizer, name, value)
-        self._lent.append(name)
+        self._lent.add(name)
+        for optimizer in self.optimizers:
+            setattr(optimizer, name, value)

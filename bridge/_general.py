@@ -9,104 +9,88 @@ import torch
 from jax import Array
 from torch import Tensor
 
-from funclip._blame import leaf_norms
-from funclip._combine import Norms
-from funclip._metrics import metrics
-from funclip._order import EUCLIDEAN
-from funclip._skip import forget_if
-from funclip._state import ClipState, states_of
-from funclip._trees import PyTree
-from funclip.bridge._dlpack import to_jax, to_torch
-from funclip.bridge._dtensor import is_dtensor
-from funclip.bridge._gradients import Gradients, home_device, owned
-from funclip.bridge._views import stored_values
+from funclip._base.states import ClipState
+from funclip._base.trees import PyTree
+from funclip._steps.decide import State
+from funclip._steps.limits import select
+from funclip.bridge._memory.crossing import Vector, cross
+from funclip.bridge._memory.gradients import Gradients, home_device, is_dtensor, plain
+from funclip.bridge._memory.views import stored_values
+from funclip.bridge._ranks.groups import Groups
+from funclip.bridge._runner import Outcome
 
 _ADVICE = "Pass a funclip clipper itself, not wrapped or chained, to take the fast path."
 
 
-class GeneralPath:
-    """The transformation sees a dict by `names`, or a list if there are none."""
+class General:
+    """The transformation sees a dict by name, or a list if the parameters came without names."""
 
-    order = EUCLIDEAN
-
-    def __init__(self, transformation: optax.GradientTransformation, names: list[str] | None):
-        self.transformation, self.names = optax.with_extra_args_support(transformation), names
-        self._update = jax.jit(self._updates)
-
-    def init(self, parameters: Sequence[Tensor]) -> PyTree:
+    def __init__(
+        self,
+        transformation: optax.GradientTransformation,
+        named: dict[str, Tensor],
+        groups: Groups,
+        wide: bool,
+    ) -> None:
+        parameters = list(named.values())
         if any(is_dtensor(p) or p.is_meta for p in parameters):
             raise ValueError(f"This transformation needs whole parameters in memory. {_ADVICE}")
-
-        def init(params: list[Array]) -> PyTree:
-            inner = _own(self.transformation.init(self._tree(params)))
-            return {"norm": jnp.zeros(()), "steps": jnp.zeros((), jnp.int32), "inner": inner}
-
-        device = home_device(parameters)
-        state = jax.jit(init)([to_jax(p.to(device)) for p in parameters])
-        return jax.block_until_ready(state)
-
-    def check(self, names: Sequence[str], gradients: Gradients) -> None:
-        if not gradients.layout.is_local:
+        if groups.shards or groups.pipeline is not None:
             raise ValueError(f"This transformation would see only this rank's shards. {_ADVICE}")
+        self.transformation = optax.with_extra_args_support(transformation)
+        self.names = None if list(named) == list(map(str, range(len(named)))) else list(named)
+        self._update = jax.jit(self._updates)
+        init = jax.jit(
+            lambda params: _own(([jnp.zeros(())], transformation.init(self.tree(params))))
+        )
+        weights = list(map(plain, parameters))
+        self.state = cross(init, weights, device=home_device(parameters), x64=wide)[1]
+
+    def check(self, names: Sequence[str], gradients: Gradients, groups: Groups) -> None:
         for grad in gradients.local:
             if grad is not None and stored_values(grad) is not grad:
                 raise ValueError(
                     f"A sparse or expanded gradient can't hold arbitrary updates. {_ADVICE}"
                 )
 
-    def clip_(self, gradients: Gradients, norms: Norms, state: PyTree) -> PyTree:
-        parameters, device = gradients.parameters, gradients.device
+    def __call__(self, gradients: Gradients, norms: Vector, outcome: Outcome) -> State:
+        gradients.separate_()
+        weights, grads = list(map(plain, gradients.parameters)), gradients.local
         # Zeros stand in for missing gradients, so that one program serves every step.
-        grads = [
-            torch.zeros_like(p, device=device) if g is None else g.to(device)
-            for p, g in zip(parameters, gradients.local, strict=True)
+        filled = [
+            torch.zeros_like(w) if g is None else g for w, g in zip(weights, grads, strict=True)
         ]
-        params = [p.to(device) for p in parameters]
-        updates, inner = self._update(
-            list(map(to_jax, grads)), state["inner"], list(map(to_jax, params))
+        skipped = outcome.state.skip_state.skipped
+        _, self.state = cross(
+            self._update,
+            filled + weights,
+            self.state,
+            skipped,
+            device=gradients.device,
+            x64=gradients.wide,
+            into=grads,
         )
-        for grad, update in zip(gradients.local, list(map(to_torch, updates)), strict=True):
-            if grad is not None:
-                grad.copy_(update)
-        return {"norm": norms.total, "steps": state["steps"] + 1, "inner": inner}
+        return outcome.state
 
-    def forget_if(self, skipped: Array, before: PyTree, after: PyTree) -> PyTree:
-        def undo(old: PyTree, new: PyTree) -> PyTree:
-            return forget_if(skipped, old, new) if isinstance(old, ClipState) else old
-
-        if not to_torch(skipped):
-            return after
-        states = before["inner"], after["inner"]
-        inner = jax.tree.map(undo, *states, is_leaf=lambda node: isinstance(node, ClipState))
-        return {**after, "inner": inner}
-
-    def remembers_leaves(self, state: PyTree) -> bool:
-        return any(x.ndim for x in jax.tree.leaves(state))
-
-    def carry_over(self, old: PyTree, new: PyTree) -> PyTree:
-        return old
-
-    def metrics(self, state: PyTree) -> dict[str, Array]:
-        found = metrics(state["inner"]) if states_of(ClipState, state["inner"]) else {}
-        return {"grad_norm": state["norm"], **found}
-
-    def step_count(self, state: PyTree) -> int:
-        return int(state["steps"])
-
-    def leaf_norms(self, state: PyTree, names: list[str]) -> dict[str, Tensor]:
-        found = leaf_norms(state["inner"], self._tree([jnp.zeros(())] * len(names)))
-        return {name: owned(norm) for name, norm in found.items()}
+    def tree(self, leaves: list[Array]) -> PyTree:
+        return leaves if self.names is None else dict(zip(self.names, leaves, strict=True))
 
     def _updates(
-        self, grads: list[Array], state: PyTree, params: list[Array]
+        self, arrays: list[Array], old: PyTree, skipped: Array
     ) -> tuple[list[Array], PyTree]:
-        updates, state = self.transformation.update(
-            self._tree(grads), state, self._tree(params), output_axis_first=True
+        grads, params = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
+        updates, new = self.transformation.update(
+            self.tree(grads), old, self.tree(params), output_axis_first=True
         )
-        return _own((updates if self.names is None else [updates[n] for n in self.names], state))
 
-    def _tree(self, leaves: list[Array]) -> PyTree:
-        return leaves if self.names is None else dict(zip(self.names, leaves, strict=True))
+        def kept(new: PyTree, old: PyTree) -> PyTree:
+            if not isinstance(new, ClipState):
+                return select(skipped == 0, new, old)
+            history = select(skipped == 0, *((x.rule_state, x.clip_count) for x in (new, old)))
+            return new._replace(rule_state=history[0], clip_count=history[1])  # it still reports
+
+        state = jax.tree.map(kept, new, old, is_leaf=lambda node: isinstance(node, ClipState))
+        return _own((updates if self.names is None else [updates[n] for n in self.names], state))
 
 
 def _own(tree: PyTree) -> PyTree:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from funclip._embedding import log_stats, monitor_interval
+from funclip._observe.embedding import log_stats, monitor_interval
 
 Batch = tuple[Tensor, Tensor, list[int], Tensor | None]  # indices, offsets, tables, weights
 

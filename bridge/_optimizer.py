@@ -11,15 +11,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funclip._decide import Limit
-from funclip._fixed import clip_by_global_norm, clip_by_value
-from funclip._logging import log_interval
+from funclip._base.checks import check_size
+from funclip._observe.log_lines import log_interval
+from funclip._steps.limits import Limit, as_rule
+from funclip._transforms.fixed import clip_by_global_norm, clip_by_value
+from funclip.bridge._binding import Binding, Settings
 from funclip.bridge._functional import TORCH_EPS, as_limit, clip_grad_value_
-from funclip.bridge._groups import Groups, ParamToGroups
-from funclip.bridge._stepper import Stepper
+from funclip.bridge._fused import Fused
+from funclip.bridge._parameters import optimizer_parameters
+from funclip.bridge._ranks.groups import Groups, ParamToGroups
 from funclip.bridge._wrapper import OptimizerWrapper
 
 STATE_KEY = "funclip"
+_SCALER_ATTRIBUTES = "grad_scale", "found_inf"
 
 
 class GradientClipping(Enum):
@@ -78,7 +82,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         log_every: int | None = None,
     ) -> None:
         super().__init__(optimizer)
-        self._log_every = log_interval("log_every", log_every)
+        every = log_interval("log_every", log_every)
         self._limit = as_limit("max_gradient", max_gradient)
         self._mode = None if isinstance(clipping, optax.GradientTransformation) else _mode(clipping)
         if self._mode is None and (max_gradient, norm_type) != (0.1, 2.0):
@@ -90,19 +94,25 @@ class GradientClippingOptimizer(OptimizerWrapper):
                 stacklevel=2,
             )
             param_to_pgs = {parameter: [] for parameter in param_to_pgs}
-        skips = skip_nonfinite or skip_above is not None or max_consecutive_skips is not None
-        self._stepper = Stepper(
-            optimizer,
+        if max_consecutive_skips is not None:
+            check_size("max_consecutive_skips", max_consecutive_skips, 1)
+        if skip_above is None and (skip_nonfinite or max_consecutive_skips is not None):
+            skip_above = torch.inf
+        # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
+        self._has_history = self._mode is None or skip_above is not None
+        watched = track_grad_norm or every > 0 or self._mode is GradientClipping.NORM
+        settings = Settings(
             clipping if self._mode is None else _preset(self._mode, self._limit, norm_type),
             Groups(param_to_pgs, pipeline_group),
-            skips,
-            skip_above,
-            max_consecutive_skips,
+            every,
+            skip_rule=None if skip_above is None else as_rule("skip_above", skip_above),
+            max_skips=max_consecutive_skips,
+            measures=self._has_history or watched,
+            steps=True,
         )
-        # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
-        self._has_history = self._mode is None or skips
-        watched = track_grad_norm or self._log_every > 0
-        self._measures = self._has_history or watched or self._mode is GradientClipping.NORM
+        self._bound = Binding(optimizer_parameters(optimizer), settings)
+        self._fused = Fused([optimizer])
+        self._loss_scale: Tensor | None = None
         self._last_norm: Tensor | None = None
         self._early: _Early | None = None
 
@@ -117,20 +127,21 @@ class GradientClippingOptimizer(OptimizerWrapper):
 
         If the gradients then stay as they are, `step` doesn't clip them again.
         """
-        self._last_norm, go_on = self._prepare(None, None, may_fold=False)
-        self._early = _Early(self._stepper.parameters(), go_on)
+        self._last_norm, go_on = self._binding().clip_(Fused([]))
+        self._early, self._loss_scale = _Early(self._bound.parameters, go_on), None
         return self._last_norm
 
     @torch.compiler.disable
     def metrics(self) -> dict[str, Tensor]:
         """What the last step did, as scalar tensors. See `funclip.metrics`."""
-        if not self._measures and self._last_norm is None:
+        if not self._bound.settings.measures and self._last_norm is None:
             raise ValueError("Nothing is measured. Pass track_grad_norm=True.")
-        return self._stepper.metrics()
+        scale = {} if self._loss_scale is None else {"loss_scale": self._loss_scale.clone()}
+        return self._binding().metrics() | scale
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
-        return self._stepper.engine().leaf_norms()
+        return self._binding().leaf_norms()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Clip and step. A closure's gradients are clipped each time that it is called."""
@@ -149,46 +160,53 @@ class GradientClippingOptimizer(OptimizerWrapper):
         except _Skipped as skipped:
             return skipped.args[0]
         finally:
-            self._stepper.fused.release()
+            self._fused.release()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._stepper.engine().check_can_grow()
+        self._binding().check_can_grow()
         super().add_param_group(param_group)
 
     @torch.compiler.disable
     def _clip(self) -> bool:
         """Whether to go on with the step."""
-        parameters, early, self._early = self._stepper.parameters(), self._early, None
-        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
-        if early is not None and early.covers(parameters):
+        binding, early, self._early = self._binding(), self._early, None
+        parameters, scale, found_inf = binding.parameters, *map(vars(self).get, _SCALER_ATTRIBUTES)
+        # One rank may have no gradients to see a change in, yet must join the others' collectives.
+        if early is not None and all(binding.peers().exchange(early.covers(parameters)).values()):
             if scale is not None:
                 raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
             return early.go_on and not found_inf
         self._last_norm = None
-        if any(p.is_meta for p in parameters):
+        if all(p.is_meta for p in parameters):
             return True
         if found_inf is not None:  # a plain 0 if there are no gradients
             found_inf = torch.as_tensor(found_inf)
-        if self._measures or found_inf is not None:
-            self._last_norm, go_on = self._prepare(scale, found_inf, may_fold=True)
+        if binding.agreed_plan().measures or found_inf is not None:
+            self._loss_scale = None if scale is None else scale.reshape(()).clone()
+            self._last_norm, go_on = binding.clip_(self._fused, self._loss_scale, found_inf)
             return go_on
         if self._mode is GradientClipping.VALUE:
             clip_grad_value_(parameters, self._limit)
         return True
 
-    def _prepare(self, scale: Any, found_inf: Any, may_fold: bool) -> tuple[Tensor, bool]:
-        result = self._stepper.prepare(scale, found_inf, may_fold)
-        self._stepper.engine().log(self._log_every, self._stepper.metrics)
-        return result
+    def _binding(self) -> Binding:
+        """For the parameters that the optimizer has now: trainers add and swap them."""
+        now = [id(p) for group in self._optimizer.param_groups for p in group["params"]]
+        if now != list(map(id, self._bound.parameters)):
+            self._bound = self._bound.following(optimizer_parameters(self._optimizer))
+        return self._bound
 
     def _save(self) -> dict[str, Any]:
         saved = self._optimizer.state_dict()
-        return {**saved, STATE_KEY: self._stepper.state_dict()} if self._has_history else saved
+        return {**saved, STATE_KEY: self._binding().state_dict()} if self._has_history else saved
 
     def _load(self, state_dict: Mapping[str, Any]) -> None:
-        commit = self._stepper.stage(state_dict.get(STATE_KEY))
+        commit = (
+            None if (saved := state_dict.get(STATE_KEY)) is None else self._binding().stage(saved)
+        )
         self._optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != STATE_KEY})
-        commit()
+        if commit:
+            commit()
 
 
 class _Early:

@@ -18,7 +18,7 @@ def as_list(name: str, tensors: object, stacklevel: int) -> list:
     items = list(tensors)
     if not items and isinstance(tensors, Iterator):
         warnings.warn(
-            f"`{name}` is an empty generator, so nothing is measured or clipped. Was it used up?",
+            f"`{name}` is an empty generator, no gradient clipping will occur. Was it used up?",
             stacklevel=stacklevel + 1,
         )
     return items
@@ -32,8 +32,8 @@ def distinct(name: str, tensors: list) -> list[Tensor]:
     return list({id(t): t for t in tensors}.values())
 
 
-def parameter_list(parameters: object, stacklevel: int) -> list[Tensor]:
-    found = distinct("parameters", as_list("parameters", parameters, stacklevel + 1))
+def parameter_list(parameters: list, stacklevel: int) -> list[Tensor]:
+    found = distinct("parameters", parameters)
     if found and not any(
         isinstance(p, nn.Parameter) or p.requires_grad or p.grad is not None for p in found
     ):

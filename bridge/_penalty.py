@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funclip._penalty import check_batch, check_penalty, penalize
-from funclip.bridge._dtensor import is_dtensor
+from funclip._transforms.penalty import check_batch, check_penalty, penalize
+from funclip.bridge._memory.gradients import is_dtensor
 from funclip.bridge._parameters import Tensors, as_list, distinct
 
 

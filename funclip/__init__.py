@@ -1,21 +1,23 @@
 """Gradient clipping that tells you what it did. For torch, see `funclip.bridge`."""
 
-from funclip import _fork  # noqa: F401  (it must see a fork that comes before the bridge's import)
-from funclip._adaptive import adagc, autoclip, zclip
-from funclip._blame import check_skips, leaf_norms, leaf_report
-from funclip._combine import global_norm
-from funclip._embedding import EmbeddingMonitor, embedding_input_stats
-from funclip._fixed import clip_by_global_norm, clip_by_leaf_norm, clip_by_value
-from funclip._guard import guard
-from funclip._history import History
-from funclip._logging import log_grad_norm
-from funclip._loss_scale import LossScale, scale_loss
-from funclip._metrics import metrics
-from funclip._penalty import gradient_penalty
-from funclip._plots import plot_leaf_norms, plot_norms
-from funclip._skip import spike_limit
-from funclip._state import ClipState
-from funclip._units import adaptive_grad_clip
+from funclip import _moved  # noqa: F401
+from funclip._base import fork as _fork  # noqa: F401  (it must see forks before the bridge loads)
+from funclip._base.states import ClipState
+from funclip._observe.blame import check_skips, leaf_norms, leaf_report
+from funclip._observe.embedding import EmbeddingMonitor, embedding_input_stats
+from funclip._observe.history import History
+from funclip._observe.log_lines import log_grad_norm
+from funclip._observe.metrics import metrics
+from funclip._observe.plots import plot_leaf_norms, plot_norms
+from funclip._steps.combine import global_norm
+from funclip._steps.scaling import LossScale
+from funclip._transforms.adaptive import adagc, autoclip, zclip
+from funclip._transforms.fixed import clip_by_global_norm, clip_by_leaf_norm, clip_by_value
+from funclip._transforms.guard import guard
+from funclip._transforms.loss_scale import scale_loss
+from funclip._transforms.penalty import gradient_penalty
+from funclip._transforms.spikes import spike_limit
+from funclip._transforms.units import adaptive_grad_clip
 
 __all__ = [
     "ClipState",

@@ -5,7 +5,7 @@ import math
 import os
 import traceback
 import warnings
-from contextlib import redirect_stderr
+from contextlib import nullcontext, redirect_stderr
 from datetime import timedelta
 from functools import cache
 
@@ -24,6 +24,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import funclip
 from funclip import bridge
+from funclip.bridge._memory.crossing import HOST, ROUTES
 
 ORDERS = [2, 1, math.inf, 0, -1]
 NORM, VALUE = bridge.GradientClipping.NORM, bridge.GradientClipping.VALUE
@@ -36,7 +37,8 @@ def join(store, rank, size):
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=size, rank=rank)
 
 
-def failure_of(case, *arguments):
+def failure_of(route, case, *arguments):
+    ROUTES[HOST] = route
     try:
         case(*arguments)
     except BaseException:  # pytest's own outcomes can't be pickled
@@ -250,9 +252,9 @@ def collectives_do_not_grow_with_the_tensors():
         plain = holding(*[[1]] * n)
         shards = [with_dtensor([1], mesh("dp"), [Shard(0)]) for _ in range(n)]
         sums = [with_dtensor([1], mesh("dp"), [Replicate()], [Partial()]) for _ in range(n)]
-        return collectives_run(
-            bridge.Clipper(plain + shards + sums, tx, param_to_pgs=over_world(*plain))
-        )
+        clipper = bridge.Clipper(plain + shards + sums, tx, param_to_pgs=over_world(*plain))
+        clipper()  # the first call also compares the ranks' settings
+        return collectives_run(clipper)
 
     for name in ("global", "leaf"):
         assert count(1, make(name)) == count(20, make(name)) == 4
@@ -312,6 +314,48 @@ def the_wrapper_clips_shards_by_value():
         [optimizer.last_total_grad_norm, shard.grad, whole(dtensor.grad)],
         [13, mine(3, -3.5), 0, 3.5],
     )
+
+
+def sharded_wrapper(params, clipping, **options):
+    groups = {"enable_global_grad_clip": True, "param_to_pgs": over_world(*params)}
+    inner = torch.optim.SGD(params, 1)
+    return bridge.GradientClippingOptimizer(inner, clipping, 1.0, **groups, **options)
+
+
+def one_rank_may_watch():
+    for options in ({"log_every": 1}, {"track_grad_norm": True}):
+        params = holding(mine([3], [-4]))
+        optimizer = sharded_wrapper(params, VALUE, **mine(options, {}))
+        with redirect_stderr(io.StringIO()):
+            optimizer.step()
+        assert_close([params[0].grad, optimizer.last_total_grad_norm], [mine(1, -1), 5])
+    params = [with_dtensor(mine([3], [4]), mesh("dp"), [Shard(0)]), *holding([0], [12])]
+    tx = funclip.clip_by_global_norm(1.0, track_leaves=mine(True, False))
+    assert_close(bridge.Clipper(params, tx)(), 13)
+
+
+def settings_that_decide_must_match():
+    for options in ({"norm_type": 1}, {"skip_nonfinite": True}):
+        params = holding([3])
+        with pytest.raises(ValueError, match="All ranks must clip alike"):
+            sharded_wrapper(params, NORM, **mine(options, {})).step()
+        assert params[0].grad == 3
+
+
+def one_rank_may_raise():
+    params = holding(mine([math.nan], [1]))
+    with mine(pytest.raises(RuntimeError, match=r"On this rank.*'0' \(nan"), nullcontext()):
+        bridge.clip_grad_norm_(params, 1, 2, mine(True, False), param_to_pgs=over_world(*params))
+
+
+def a_change_on_one_rank_makes_all_clip_again():
+    params = holding(mine([3, 4], None))
+    optimizer = sharded_wrapper(params, NORM)
+    assert optimizer.clip_grad_norm_() == 5
+    if params[0].grad is not None:
+        params[0].grad *= 2
+    optimizer.step()
+    assert_close([optimizer.last_total_grad_norm, params], [2, mine([0.4, 0.2], [1, 1])], 1e-5)
 
 
 def every_rank_skips_together():

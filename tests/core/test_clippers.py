@@ -11,8 +11,8 @@ from jax.test_util import check_grads
 from oracles import assert_close, assert_same_bits, true_norm, wide
 
 import funclip
-from funclip._apply import scale
-from funclip._decide import Factor
+from funclip._steps.apply import scale
+from funclip._steps.limits import Factor
 
 pytestmark = pytest.mark.usefixtures("strict")
 FIXED = [funclip.clip_by_global_norm, funclip.clip_by_leaf_norm, funclip.clip_by_value]

@@ -11,6 +11,8 @@ from jax.test_util import check_grads
 from oracles import assert_close, assert_same_bits, true_norm
 
 import funclip
+from funclip._base.parts import Norms
+from funclip._steps.decide import State, decide
 
 PARAMS = {"a": jnp.array([1.0, 2.0]), "b": jnp.array([3.0, -1.0])}
 GOOD = {"a": jnp.array([0.5, 1.0]), "b": jnp.array([3.0, 4.0])}
@@ -277,3 +279,24 @@ def test_any_optimizer_steps_as_if_the_bad_step_never_came(inner):
     steps = run(funclip.guard(make("global"), inner), [GOOD, spoiled(math.nan), PARAMS, GOOD])
     expected = run(optax.chain(make("global"), inner), [GOOD, PARAMS, GOOD])
     assert_close([steps[i][0] for i in (0, 2, 3)], [updates for updates, _ in expected], 1e-5, 1e-7)
+
+
+def test_counters_saturate():
+    tx, most = guarded(), jnp.int32(2**31 - 1)
+    state = tx.init(PARAMS)
+    state = state._replace(
+        clip_state=state.clip_state._replace(step_count=most, clip_count=most),
+        skip_state=state.skip_state._replace(skipped_total=most, skipped_streak=most),
+    )
+    good, bad = (tx.update(grads, state)[1] for grads in (GOOD, spoiled(math.nan)))
+    assert good.clip_state.step_count == good.clip_state.clip_count == most
+    assert bad.skip_state.skipped_total == bad.skip_state.skipped_streak == most
+
+
+def test_one_bad_limit_among_many_skips_the_step():
+    grads = [jnp.ones(1)] * 5000
+    limits = jnp.ones(5000).at[1234].set(-1)
+    policy = funclip.clip_by_leaf_norm(lambda _: limits).recipe.policy
+    state = State(funclip.clip_by_leaf_norm(lambda _: limits).init(grads), policy.init_skips(0.0))
+    norms = Norms(jnp.sqrt(5000.0), jnp.ones(5000), jnp.zeros(()), jnp.zeros(()))
+    assert jax.jit(lambda: decide(policy, norms, state, {})[0].skipped)()

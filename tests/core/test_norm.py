@@ -10,8 +10,8 @@ from jax.test_util import check_grads
 from oracles import ORDERS, assert_close, true_norm
 
 import funclip
-from funclip import _measure
-from funclip._order import EUCLIDEAN
+from funclip._base.order import EUCLIDEAN
+from funclip._steps import measure
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -95,7 +95,7 @@ def test_every_order_agrees_with_float64(order, dtype):
 @given(reach=st.floats(-1, 1))
 def test_the_accelerators_branchless_form_agrees_with_float64(reach):
     x = random_array(np.random.default_rng(0), (20_000,), jnp.float32, reach)
-    norm = jax.jit(_measure._norms, static_argnums=(1, 2, 3))
+    norm = jax.jit(measure._norms, static_argnums=(1, 2, 3))
     assert_close(norm([x], EUCLIDEAN, np.dtype("float32"), False), true_norm(x))
 
 

@@ -60,6 +60,7 @@ def test_leaf_clipping_with_missing_sparse_and_mixed_gradients(device):
 
 
 @pytest.mark.parametrize(("dtype", "float64"), [(torch.float64, False), (torch.float32, True)])
+@pytest.mark.usefixtures("cpu_route")
 def test_float64_is_not_narrowed(dtype, float64):
     params = holding(torch.randn(40_000, dtype=dtype), torch.randn(5, dtype=dtype))
     expected = true_norm(grads_of(params))
@@ -85,6 +86,7 @@ def test_the_general_path_reports_a_clipper_inside_it():
     assert_close(clipper.metrics()["clip_scale"], 0.2)
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_the_general_path_keeps_signs_dtypes_and_missing_gradients(compiles):
     grads = [torch.tensor([1.0, 2]).double()._neg_view(), torch.tensor([1j]).conj()]
     params = holding(*grads, torch.ones(2).bfloat16())
@@ -97,6 +99,7 @@ def test_the_general_path_keeps_signs_dtypes_and_missing_gradients(compiles):
     assert (params[2].grad, compiles) == (None, [])
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_a_state_never_aliases_torchs_memory():
     delay = optax.GradientTransformation(lambda p: p, lambda g, state, params: (state, g))
     params = holding(torch.full((64,), 2.0))
@@ -167,6 +170,7 @@ def test_bad_input_leaves_the_gradients_untouched(tx, options, other, error, mes
     assert params[0].grad.tolist() == [3, 4]
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_results_are_the_callers_to_change():
     clipper = bridge.Clipper(holding([3, 4]), adaptive())
     clipper().zero_()
@@ -180,6 +184,7 @@ def test_results_are_the_callers_to_change():
     [funclip.autoclip(window=4), funclip.zclip(warmup_steps=3), funclip.adagc(warmup_steps=3)],
     ids=["autoclip", "zclip", "adagc"],
 )
+@pytest.mark.usefixtures("cpu_route")
 def test_adaptive_limits_follow_the_core_through_a_checkpoint(tx):
     params = holding([0, 0], [0])
     clipper, state, update = bridge.Clipper(params, tx), tx.init([0.0, 0.0]), jax.jit(tx.update)
@@ -227,3 +232,37 @@ def test_a_model_converted_afterwards_resumes_and_a_wider_state_is_not_narrowed(
     assert_close(second.metrics(), first.metrics(), rtol=0)
     with pytest.raises(ValueError, match="float64"):
         narrow.load_state_dict(first.state_dict())
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["fast", "general"])
+@pytest.mark.parametrize(
+    ("tx", "field", "value"),
+    [
+        (funclip.autoclip(window=4), "cursor", -1),
+        (funclip.autoclip(window=4), "cursor", 8),
+        (funclip.autoclip(window=4), "recent_norms", math.nan),
+        (funclip.zclip(), "norm_mean", math.inf),
+        (funclip.adagc(), "reference_norms", -1),
+        (funclip.adagc(), "step_count", -1),
+        (adaptive(), "ema", math.nan),
+    ],
+)
+def test_a_damaged_state_is_refused(wrap, tx, field, value):
+    clipper = bridge.Clipper(holding([math.nan]), wrap(tx))
+    clipper()
+    clipper.load_state_dict(saved := clipper.state_dict())  # a report of NaN is no damage
+    next(x for name, x in saved["state"].items() if name.endswith(field)).fill_(value)
+    with pytest.raises(ValueError, match=f"damaged.*{field}"):
+        clipper.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["fast", "general"])
+def test_counters_saturate(wrap):
+    clipper = bridge.Clipper(holding([3, 4]), wrap(make("global")))
+    saved = clipper.state_dict()
+    counters = [name for name, x in saved["state"].items() if x.dtype == torch.int32]
+    clipper.load_state_dict(
+        {**saved, "state": saved["state"] | dict.fromkeys(counters, torch.tensor(2**31 - 1).int())}
+    )
+    clipper()
+    assert {int(clipper.state_dict()["state"][name]) for name in counters} == {2**31 - 1}

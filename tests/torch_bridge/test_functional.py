@@ -31,6 +31,7 @@ def test_signatures_begin_with_torchs(name):
 
 @pytest.mark.parametrize("order", ORDERS)
 @given(shapes=shapes, seed=st.integers(0, 999), limit=st.floats(0, 20), foreach=st.booleans())
+@pytest.mark.usefixtures("cpu_route")
 def test_clip_grad_norm_agrees_with_torch(order, shapes, seed, limit, foreach):
     ours, theirs = twins(shapes, seed)
     norm = bridge.clip_grad_norm_(ours, limit, order, foreach=foreach)
@@ -46,6 +47,7 @@ def test_clip_grad_norm_agrees_with_torch(order, shapes, seed, limit, foreach):
 
 
 @given(shapes=shapes, seed=st.integers(0, 999), limit=st.floats(0, 3))
+@pytest.mark.usefixtures("cpu_route")
 def test_the_other_functions_agree_with_torch(shapes, seed, limit):
     results = []
     for module, params in zip((bridge, torch.nn.utils), twins(shapes, seed), strict=True):
@@ -92,6 +94,7 @@ def test_a_sum_of_bfloat16_leaves_is_kept_wide():
 
 
 @pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.usefixtures("cpu_route")
 def test_every_order_over_large_small_and_empty_tensors(order):
     grads = [torch.randn(n) for n in (0, 1, 300, 10**6)] + [torch.randn(999) for _ in range(300)]
     assert_close(bridge.get_total_norm(grads, order), true_norm(grads, order))
@@ -100,17 +103,20 @@ def test_every_order_over_large_small_and_empty_tensors(order):
         assert_close(bridge.get_total_norm(grads, order), bad)
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_nothing_to_measure():
     assert bridge.clip_grad_norm_([], 1.0) == 0
     assert bridge.clip_grad_norm_(holding(None), 1.0, -1) == 0
     bridge.clip_grad_value_(holding(None), 1.0)
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_zero_over_zero():
     params = holding([0, 0])
     assert_close((bridge.clip_grad_norm_(params, 0), params[0].grad), [0, 0, 0])
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_an_infinite_limit_only_measures():
     params = holding([math.inf, 4])
     assert_close(
@@ -118,6 +124,7 @@ def test_an_infinite_limit_only_measures():
     )
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_a_value_limit_beyond_the_dtype():
     params = holding(torch.tensor([60_000.0]).half())
     bridge.clip_grad_value_(params, 1e6)
@@ -139,7 +146,9 @@ def test_two_parameters_with_one_gradient_scale_it_once(device):
 def test_a_spent_generator_warns_at_the_callers_line():
     parameters = mlp().parameters()
     list(parameters)
-    with pytest.warns(UserWarning, match="empty generator") as caught:
+    with pytest.warns(
+        UserWarning, match="`parameters` is an empty generator, no gradient clipping will occur."
+    ) as caught:
         bridge.clip_grad_norm_(parameters, 1.0)
     assert caught[0].filename == __file__
 
@@ -165,17 +174,13 @@ def test_gradients_in_place_of_parameters_warn():
         (lambda p: bridge.clip_grads_with_norm_(p, 1, None), TypeError, "total_norm"),
         (lambda p: bridge.get_total_norm(torch.arange(3)), TypeError, "int64"),
         (
-            lambda p: bridge.clip_grad_norm_(p + holding(torch.ones(1, device="meta")), 1),
-            RuntimeError,
-            "can't read tensors on 'meta'",
-        ),
-        (
             lambda p: bridge.clip_grad_norm_(p + holding([math.nan]), 1, error_if_nonfinite=True),
             RuntimeError,
             "non-finite",
         ),
     ],
 )
+@pytest.mark.usefixtures("cpu_route")
 def test_bad_input_leaves_the_gradients_untouched(call, error, message):
     params = holding([3, 4])
     with pytest.raises(error, match=message):

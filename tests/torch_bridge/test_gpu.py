@@ -10,6 +10,7 @@ from tensors import grads_of, holding
 
 import funclip
 from funclip import bridge
+from funclip.bridge._memory.crossing import Route, route_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -29,6 +30,8 @@ def test_work_is_ordered_on_a_side_stream():
 
 @pytest.mark.parametrize("clip", [funclip.clip_by_global_norm, funclip.clip_by_leaf_norm])
 def test_the_host_does_not_wait(clip):
+    if route_of(torch.device("cuda", 0)) is not Route.DEVICE:
+        pytest.skip("needs a JAX for CUDA")
     params = holding(torch.ones(2**23, device="cuda"), torch.ones(9, device="cuda"))
     clipper = bridge.Clipper(params, clip(1.0))
     for busy in (False, True):
@@ -58,3 +61,17 @@ bridge.get_total_norm(x).item()
 assert before - torch.cuda.mem_get_info()[0] < total / 4
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_cuda_graph_is_refused():
+    params = holding(torch.ones(9, device="cuda"))
+    with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):  # noqa: PT012
+        params[0].grad.mul_(2)
+        bridge.clip_grad_norm_(params, 1.0)
+
+
+def test_the_current_device_stays():
+    params = holding(torch.ones(9, device=f"cuda:{torch.cuda.device_count() - 1}"))
+    with torch.cuda.device(0):
+        bridge.Clipper(params, funclip.zclip())()
+        assert torch.cuda.current_device() == 0

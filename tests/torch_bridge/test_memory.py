@@ -3,18 +3,24 @@
 import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import jax
 import optax
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from oracles import assert_close, true_norm, wide
 from tensors import grads_of, holding
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import funclip
 from funclip import bridge
-from funclip.bridge import _dlpack, _measure
+from funclip._base.order import Order
+from funclip.bridge._memory import squares
+from funclip.bridge._ranks.gradients import gather
+from funclip.bridge._ranks.groups import Groups
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.cfloat, torch.cdouble]
 LAYOUTS = {
@@ -35,7 +41,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_is_clipped_in_place(device, dtype, layout):
-    for width in (6, 3000 if device == "cpu" else 300_000):  # packed, and read where it lies
+    for width in (6, 3000):  # small, and large enough for XLA to read in half precision
         grad = LAYOUTS[layout](torch.randn(2, 3, 5, width, dtype=dtype, device=device))
         params, before, address = holding(grad), wide(grad), grad.data_ptr()
         norm = bridge.clip_grad_norm_(params, true_norm(before) / 4)
@@ -98,13 +104,17 @@ def test_the_norm_is_of_the_values_at_the_call(device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("offset", [0, 1])
 def test_xla_reads_torchs_own_memory(monkeypatch, dtype, offset):
-    grad, addresses, original = torch.ones(10**5, dtype=dtype)[offset:], [], _measure.array_norms
+    grad, addresses, original = (
+        torch.ones(2**24 + 99, dtype=dtype)[offset:],
+        [],
+        squares._xla_squares,
+    )
 
     def watched(x, *arguments, **options):
         addresses.append(jax.device_put(x[0]).unsafe_buffer_pointer())
         return original(x, *arguments, **options)
 
-    monkeypatch.setattr(_measure, "array_norms", watched)
+    monkeypatch.setattr(squares, "_xla_squares", watched)
     bridge.get_total_norm(grad)
     assert 0 <= addresses[0] - grad.data_ptr() < 64
 
@@ -123,7 +133,7 @@ def test_no_reference_to_a_gradient_is_kept(device, general):
 
 
 def test_changing_limits_experts_and_sparse_rows_compile_nothing(compiles):
-    experts = holding(*(torch.ones(n) for n in [40_000, 7, 300] * 5))
+    experts = holding(*(torch.ones(n) for n in [70_000, 7, 300] * 5))
     table = torch.nn.Embedding(5000, 16, sparse=True)
     params = [*experts, table.weight]
     clipper = bridge.Clipper(params, funclip.clip_by_leaf_norm(1.0))
@@ -143,7 +153,7 @@ def test_changing_limits_experts_and_sparse_rows_compile_nothing(compiles):
     assert not compiles
 
 
-def test_threads_do_not_share_a_buffer():
+def test_threads_do_not_disturb_each_other():
     def norms(value):
         return {float(bridge.get_total_norm(torch.full((100,), value))) for _ in range(100)}
 
@@ -157,31 +167,44 @@ def test_a_first_call_in_inference_mode_spoils_no_later_one():
             bridge.get_total_norm(torch.ones(4))
         return bridge.get_total_norm(torch.ones(4))
 
-    with ThreadPoolExecutor(1) as pool:  # a new thread has no buffer yet
+    with ThreadPoolExecutor(1) as pool:
         assert pool.submit(both).result() == 2
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="this jaxlib has an accelerator")
-def test_cuda_with_a_cpu_only_jaxlib_says_what_to_install():
-    with pytest.raises(RuntimeError, match=r"jax\[cuda"):
-        _dlpack.jax_device(torch.device("cuda:0"))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_equal_values_do_not_make_a_sum_drift(device, dtype):
+    for size in (1000, 2048, 4095, 2**15, 2**20 + 1):
+        for value in torch.rand(10) + 1:
+            grad = torch.full((size,), value, dtype=dtype, device=device)
+            assert_close(bridge.get_total_norm(grad), float(grad[0]) * size**0.5)
 
 
-@pytest.mark.parametrize("order", [2, -1])
-def test_views_that_fill_a_buffer_cross_once_and_others_are_not_joined(monkeypatch, order):
-    views, crossings = list(torch.randn(200_001)[1:].split(50_000)), []
-    monkeypatch.setattr(
-        _measure, "to_jax", lambda x: crossings.append(x.numel()) or _dlpack.to_jax(x)
-    )
-    for grads, bodies in [
-        (views[::-1], 1),
-        (views[:3], 3),
-        ([*views[:3], views[0][:]], 4),
-        ([*views[:3], views[3].view(2, -1).T], 4),
-    ]:
-        crossings.clear()
-        assert_close(bridge.get_total_norm(grads, order), true_norm(grads, order))
-        assert sum(size > 40_000 for size in crossings) == bodies
-    clipper = bridge.Clipper(holding(*views), funclip.clip_by_value(9.0, track_leaves=True))
-    clipper()
-    assert_close(list(clipper.leaf_norms().values()), list(map(true_norm, views)))
+@pytest.mark.parametrize("order", [2, 1])
+@given(seed=st.integers(0, 999), exponents=st.lists(st.integers(-30, 33), min_size=1, max_size=4))
+def test_each_leaf_keeps_its_accuracy_beside_others_of_any_size(device, order, seed, exponents):
+    torch.manual_seed(seed)
+    sizes = torch.randint(1, 6000, (4,)).tolist()
+    grads = [torch.randn(n, device=device) * 10.0**e for n, e in zip(sizes, cycle(exponents))]
+    found = gather(holding(*grads), Groups()).norms(Order(order), by_leaf=True)
+    assert_close(list(found), [true_norm(grad, order) for grad in grads])
+
+
+@pytest.mark.parametrize("size", [1, 1e25, 1e-25])
+def test_xlas_blocks_and_the_values_around_them_add_up(size):
+    memory = torch.randn(2**24 + 2**21 + 77) * size
+    grads = [memory[3:-9], memory[-9:], memory[1 : 2**20 + 2].view(17, -1).T]
+    assert_close(bridge.get_total_norm(grads), true_norm(grads))
+
+
+def test_ever_new_sizes_compile_few_programs(compiles):
+    memory = torch.ones(2**21, dtype=torch.bfloat16)
+    for size in range(2**17, 2**21, 3933):  # 500 of them
+        assert_close(bridge.clip_grad_norm_(holding(memory[:size]), math.inf), size**0.5)
+    assert len(compiles) <= 32
+
+
+def test_ever_new_numbers_of_tensors_compile_nothing(device, compiles):
+    for count in range(1, 20):
+        bridge.clip_grad_norm_(holding(*(torch.ones(2, device=device) for _ in range(count))), 1.0)
+        compiles.clear() if count == 1 else None
+    assert not compiles

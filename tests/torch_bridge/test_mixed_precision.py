@@ -10,7 +10,8 @@ from tensors import batch, holding, mlp
 
 import funclip
 from funclip import bridge
-from funclip.bridge import GradientClipping, GradientClippingOptimizer, _apply
+from funclip.bridge import GradientClipping, GradientClippingOptimizer
+from funclip.bridge._memory import gradients
 
 NORM, VALUE, NONE = GradientClipping
 BY_HAND = {NORM: torch.nn.utils.clip_grad_norm_, VALUE: torch.nn.utils.clip_grad_value_}
@@ -62,6 +63,7 @@ def scaled_step(optimizer, scaler, values):
 
 
 @pytest.mark.parametrize("general", [False, True])
+@pytest.mark.usefixtures("cpu_route")
 def test_the_norm_is_unscaled_and_an_overflow_moves_no_history(general):
     params, scaler = holding([0, 0]), torch.amp.GradScaler("cpu", 65536.0)
     clipper = funclip.clip_by_global_norm(optax.chain(optax.ema(0.9), optax.scale(2.0)))
@@ -84,8 +86,8 @@ def test_the_norm_is_unscaled_and_an_overflow_moves_no_history(general):
 
 
 def test_one_pass_unscales_and_clips(monkeypatch):
-    passes, multiply = [], _apply._multiply_
-    monkeypatch.setattr(_apply, "_multiply_", lambda *args: passes.append(multiply(*args)))
+    passes, multiply = [], gradients.multiply_
+    monkeypatch.setattr(gradients, "multiply_", lambda *args: passes.append(multiply(*args)))
     params = holding([0, 0])
     optimizer = GradientClippingOptimizer(torch.optim.SGD(params), NORM, 1.0)
     scaled_step(optimizer, torch.amp.GradScaler("cpu"), [3.0, 4.0])
@@ -118,6 +120,7 @@ def test_it_skips_the_steps_that_guard_skips(device, fused):
     assert optimizer.metrics()["skipped_total"] == 3
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_a_skipped_closure_returns_its_loss_and_a_streak_raises():
     params = holding(torch.tensor([math.nan, 1]).bfloat16())
     inner = torch.optim.AdamW(params)
@@ -207,6 +210,7 @@ def test_the_loss_scale_follows_torchs_step_for_step():
         assert_close(funclip.metrics(state)["loss_scale"], scaler.get_scale(), rtol=1e-5)
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_an_optimizer_without_gradients_may_share_the_scaler():
     used, unused = (GradientClippingOptimizer(torch.optim.SGD(holding(None)), NORM) for _ in "ab")
     scaler = torch.amp.GradScaler("cpu")
@@ -216,6 +220,7 @@ def test_an_optimizer_without_gradients_may_share_the_scaler():
     assert_close([used.last_total_grad_norm, unused.last_total_grad_norm], [2**0.5, 0])
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_skip_nonfinite_alone():
     params = holding([math.inf, 1])
     GradientClippingOptimizer(torch.optim.SGD(params), VALUE, skip_nonfinite=True).step()

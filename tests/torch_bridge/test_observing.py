@@ -17,6 +17,7 @@ from funclip import bridge
 TRACKED = funclip.clip_by_global_norm(1.0, track_leaves=True)
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_the_variable_turns_on_every_route(monkeypatch, caplog):
     monkeypatch.setenv("FUNCLIP_LOG_GRAD_NORM", "true")
     bridge.clip_grad_norm_(holding([3, -8]), 2.0, "inf")
@@ -52,6 +53,7 @@ def test_leaves_are_named_as_parameters(device, tx):
         assert {k: x[-1] for k, x in history.leaf_columns().items()} == pytest.approx(expected)
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_errors_name_the_leaves():
     model = mlp()
     model(batch(0)).sum().backward()

@@ -11,7 +11,8 @@ from tensors import batch, grads_of, holding, mlp
 
 import funclip
 from funclip import bridge
-from funclip.bridge import GradientClipping, GradientClippingOptimizer, _apply
+from funclip.bridge import GradientClipping, GradientClippingOptimizer
+from funclip.bridge._memory import gradients
 
 NORM, VALUE, NONE = GradientClipping
 
@@ -76,7 +77,7 @@ def test_it_gives_the_weights_of_clip_then_step(device, kind, fused, limit):
 
 
 def test_a_fused_optimizer_does_the_multiply(monkeypatch):
-    monkeypatch.delattr(_apply, "_multiply_")
+    monkeypatch.delattr(gradients, "multiply_")
     params = holding([3, 4])
     inner = torch.optim.SGD(params, 1.0, fused=True)
     GradientClippingOptimizer(inner, NORM, 1.0).step()
@@ -84,15 +85,25 @@ def test_a_fused_optimizer_does_the_multiply(monkeypatch):
     assert not hasattr(inner, "grad_scale")
 
 
-def test_meta_parameters_are_stepped_without_clipping():
-    params = holding(torch.ones(2, device="meta"), [3, 4])
-    optimizer = GradientClippingOptimizer(torch.optim.SGD(params, 1.0), NORM, 1.0)
+def test_a_meta_parameter_does_not_stop_the_others_being_clipped(device):
+    params = holding(torch.ones(2, device="meta"), torch.tensor([3.0, 4.0], device=device))
+    optimizer = GradientClippingOptimizer(torch.optim.SGD(params, 1.0), NORM, 1.0, skip_above=9.0)
+    optimizer.step()
+    assert_close([optimizer.last_total_grad_norm, params[1].grad], [5, 0.6, 0.8])
+    params[1].grad[0] = math.nan
+    optimizer.step()
+    assert_close(params[1], [0.4, 0.2], rtol=1e-5)
+
+
+def test_with_only_meta_parameters_nothing_is_measured():
+    inner = torch.optim.SGD(holding(torch.ones(2, device="meta")))
+    optimizer = GradientClippingOptimizer(inner, NORM, 1.0)
     optimizer.step()
     assert optimizer.last_total_grad_norm is None
-    assert_close(params[1], [-2, -3])
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.LBFGS])
+@pytest.mark.usefixtures("cpu_route")
 def test_a_closures_gradients_are_clipped_and_its_loss_returned(kind):
     model, twin = mlp(), mlp()
 
@@ -106,6 +117,7 @@ def test_a_closures_gradients_are_clipped_and_its_loss_returned(kind):
     assert_close(list(model.parameters()), list(twin.parameters()))
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_schedulers_groups_and_zero_grad():
     first, second = holding([3], [4])
     inner = torch.optim.SGD([first], 1.0)
@@ -145,6 +157,7 @@ def test_hooks_run_once_and_around_the_clipping():
     assert_close(seen, [5, 1, 2, 3, 4])
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_a_checkpoint_resumes_exactly(tmp_path):
     def start():
         model = mlp()
@@ -206,6 +219,7 @@ def test_groups_that_would_be_ignored_warn():
         GradientClippingOptimizer(torch.optim.SGD(params), NORM, param_to_pgs={params[0]: []})
 
 
+@pytest.mark.usefixtures("cpu_route")
 def test_gradients_clipped_ahead_of_the_step_are_judged_and_clipped_once():
     params = holding([30, 40])
     inner = torch.optim.SGD(params, 1.0, fused=True)

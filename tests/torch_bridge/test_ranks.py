@@ -6,6 +6,8 @@ import pytest
 import rank_cases as cases
 from peers import need
 
+from funclip.bridge._memory.crossing import Route
+
 
 @contextmanager
 def world(size, directory):
@@ -19,8 +21,8 @@ def world(size, directory):
             for r in range(size)
         ]
 
-        def run(case, *arguments):
-            futures = [rank.submit(cases.failure_of, case, *arguments) for rank in ranks]
+        def run(case, *arguments, route=Route.CPU):
+            futures = [rank.submit(cases.failure_of, route, case, *arguments) for rank in ranks]
             return [failure for future in futures if (failure := future.result())]
 
         yield run
@@ -55,12 +57,17 @@ class TestTwoRanks:
             cases.collectives_do_not_grow_with_the_tensors,
             cases.bad_arguments_are_refused_before_any_collective,
             cases.the_wrapper_clips_shards_by_value,
+            cases.one_rank_may_watch,
+            cases.settings_that_decide_must_match,
+            cases.one_rank_may_raise,
+            cases.a_change_on_one_rank_makes_all_clip_again,
             cases.every_rank_skips_together,
             cases.fsdp2_under_a_scaler_backs_off_on_every_rank,
         ],
     )
-    def test_case(self, run, case):
-        assert not (failures := run(case)), failures[0]
+    @pytest.mark.parametrize("route", Route, ids=lambda route: route.name)
+    def test_case(self, run, case, route):
+        assert not (failures := run(case, route=route)), failures[0]
 
     @pytest.mark.usefixtures("torchrec")
     def test_the_wrapper_agrees_with_torchrec(self, run):

@@ -1,0 +1,239 @@
+"""A transformation and its state, bound to named parameters, for `Clipper` and the wrapper."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+from jax import Array
+from jax.sharding import PartitionSpec
+from torch import Tensor
+
+from funclip._base.states import ClipState, states_of
+from funclip._base.trees import PyTree
+from funclip._observe.blame import leaf_norms
+from funclip._observe.metrics import metrics, skip_metrics, state_metrics
+from funclip._steps.decide import State
+from funclip._steps.limits import Rule
+from funclip._transforms.clipper import Transformation
+from funclip._transforms.fixed import clip_by_global_norm
+from funclip._transforms.units import Units
+from funclip.bridge import _checkpoint
+from funclip.bridge._fused import Fused
+from funclip.bridge._general import General
+from funclip.bridge._memory.crossing import running_on, to_torch
+from funclip.bridge._memory.gradients import Gradients, home_device, is_wide
+from funclip.bridge._operators import check_not_traced
+from funclip.bridge._ranks.agreement import Plan, agree
+from funclip.bridge._ranks.gradients import gather
+from funclip.bridge._ranks.groups import Groups
+from funclip.bridge._report import log_step
+from funclip.bridge._runner import Runner
+from funclip.bridge._within import ByUnit, ByValue
+
+
+@dataclass(frozen=True)
+class Settings:
+    transformation: optax.GradientTransformation
+    groups: Groups
+    log_every: int
+    error_if_nonfinite: bool = False
+    skip_rule: Rule | None = None
+    max_skips: int | None = None
+    measures: bool = True
+    steps: bool = False  # whether an optimizer's step follows, which a verdict can stop
+
+
+class Binding:
+    def __init__(self, named: Mapping[str, Tensor], settings: Settings) -> None:
+        self.names, self.parameters, self.settings = list(named), list(named.values()), settings
+        tx, groups = settings.transformation, settings.groups
+        is_ours = isinstance(tx, Transformation)
+        recipe = (tx if is_ours else clip_by_global_norm(np.inf)).recipe
+        if recipe.shard_specs is not None:
+            raise ValueError("shard_specs is for JAX. For torch, use DTensors or param_to_pgs.")
+        # Any specs make the state keep the sharded and the replicated norm.
+        recipe = replace(
+            recipe.with_policy(skip_rule=settings.skip_rule), shard_specs=PartitionSpec()
+        )
+        self.device = home_device(self.parameters)
+        self.wide = recipe.float64 or is_wide(self.parameters)
+        self.general = None if is_ours else General(tx, dict(named), groups, self.wide)
+        by_unit = isinstance(recipe.clip_within, Units)
+        by_leaf = recipe.policy.grouping.tells_parts_apart or recipe.track_leaves or by_unit
+        self.runner = Runner(recipe)
+        self.plan, self._agreed = Plan(settings.measures, by_leaf, [self.names]), False
+        if by_leaf and (groups.shards or groups.pipeline is not None):
+            self.agreed_plan()  # now, since the state has an entry for every stage's leaves
+        start = sum(map(len, self.plan.stages[: groups.pipeline.rank() if groups.pipeline else 0]))
+        self.runner.mine = slice(start, start + len(named))
+        self.within: General | ByValue | None = self.general
+        if recipe.clip_within is not None:
+            self.within = (ByUnit if by_unit else ByValue)(self.runner)
+
+        def init() -> State:
+            positions = list(map(str, range(sum(map(len, self.plan.stages)))))
+            clip_state = recipe.init_parts(positions, np.dtype(float if self.wide else "f"))
+            return State(clip_state, recipe.policy.init_skips(clip_state.grad_norm))
+
+        self._step: int | None = None
+        with running_on(self.device, self.wide) as place:
+            self.state = jax.device_put(jax.jit(init)(), place)
+
+    def following(self, named: Mapping[str, Tensor]) -> "Binding":
+        """The binding for these parameters, which may have been replaced or added to."""
+        if list(map(id, named.values())) == list(map(id, self.parameters)):
+            return self
+        if len(named) != len(self.parameters):
+            self.check_can_grow()
+        new = Binding(named, self.settings)
+        fresh, kept = new.state.clip_state, self.state.clip_state
+        kept = kept._replace(leaf_grad_norms=fresh.leaf_grad_norms, leaf_ids=fresh.leaf_ids)
+        new._restore(self.state._replace(clip_state=kept), self.general and self.general.state)
+        return new
+
+    def check_can_grow(self) -> None:
+        by_part = self.runner.policy.grouping.tells_parts_apart
+        history = (
+            self.general.state if self.general else by_part and self.state.clip_state.rule_state
+        )
+        if any(np.ndim(x) for x in jax.tree.leaves(history)):
+            raise ValueError(
+                "The transformation keeps a history for each parameter, so none can be added. "
+                "List them all from the start; those without a gradient cost nothing."
+            )
+
+    def agreed_plan(self) -> Plan:
+        """The first time, all ranks must ask together."""
+        if not self._agreed:
+            policy, groups = self.runner.policy, self.settings.groups
+            settings = {
+                "norm_type": policy.order.p,
+                "the kind of clipper": (type(policy.grouping).__name__, policy.bounds_norm),
+                "skipping": policy.skip_rule is not None,
+            }
+            self.plan = agree(self.peers(), groups, self.plan, settings)
+            self._agreed = True
+        return self.plan
+
+    def peers(self) -> Gradients:
+        """For `exchange`, which needs only the parameters."""
+        return gather(self.parameters, self.settings.groups, [None] * len(self.parameters))
+
+    @torch.no_grad()
+    def clip_(
+        self,
+        optimizer: Fused | None = None,
+        scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+    ) -> tuple[Tensor, bool]:
+        """The unscaled norm, and whether to step. `scale` and `found_inf` are a GradScaler's."""
+        check_not_traced()
+        settings = self.settings
+        stops = settings.error_if_nonfinite + 2 * (settings.max_skips or 0)
+        gradients = gather(self.parameters, settings.groups, None, self.wide, stops)
+        if gradients.shape_only is not None:
+            return gradients.shape_only, True
+        if self.within is not None:
+            self.within.check(self.names, gradients, settings.groups)
+        is_half = scale is not None and torch.float16 in gradients.dtypes
+        if is_half and (self.within or not (optimizer and optimizer.takes(gradients))):
+            raise ValueError("float16 gradients can't be unscaled: keep the weights in float32.")
+        plan = self.agreed_plan()
+        gradients.stages = list(map(len, plan.stages))
+        self.wide = gradients.wide
+        if gradients.device != self.device:  # the model has moved
+            self.device = gradients.device
+            self._restore(self.state, self.general and self.general.state)
+        outcome = self.runner.run(
+            gradients,
+            self.state,
+            by_leaf=plan.by_leaf,
+            error_if_nonfinite=settings.error_if_nonfinite,
+            max_skips=settings.max_skips,
+            names=self.names,
+            scale=scale,
+            found_inf=found_inf,
+            optimizer=optimizer,
+            within=self.within,
+        )
+        self.state = outcome.state
+        if outcome.error is not None:
+            raise outcome.error
+        if every := settings.log_every:
+            # Counted on the host, so that only the steps that are logged wait for the device.
+            with running_on(self.device, self.wide):
+                self._step = self._step + 1 if self._step else int(self.state.clip_state.step_count)
+            if self._step % every == 0:
+                log_step(self._step, self.metrics())
+        return outcome.norm, outcome.go_on
+
+    def metrics(self) -> dict[str, Tensor]:
+        with running_on(self.device, self.wide):
+            found = _metrics(self.state.clip_state)
+            if self.general:
+                inner = self.general.state
+                found = {"grad_norm": found["grad_norm"]}
+                found |= metrics(inner) if states_of(ClipState, inner) else {}
+            if self.settings.steps:
+                found |= _skip_metrics(self.state.skip_state)
+            return self._in_torch(found)
+
+    def leaf_norms(self) -> dict[str, Tensor]:
+        norms, stages = self.state.clip_state.leaf_grad_norms, self.plan.stages
+        with running_on(self.device, self.wide):
+            if general := self.general:
+                like = general.tree([jnp.zeros(())] * len(self.names))
+                return self._in_torch(leaf_norms(general.state, like))
+            if norms is None:
+                raise ValueError(
+                    "The clipper doesn't keep the leaves' norms. Pass it track_leaves=True."
+                )
+            staged = [f"{i}/{name}" for i, names in enumerate(stages) for name in names]
+            names = self.names if self.settings.groups.pipeline is None else staged
+            return dict(zip(names, self._in_torch({"": norms})[""], strict=False))
+
+    def state_dict(self) -> dict[str, Any]:
+        return _checkpoint.save(self._saved_form(), self.device)
+
+    def stage(self, saved: object) -> Callable[[], None]:
+        """Check a saved state, and return the function that puts it in place."""
+        wide = self.wide or is_wide(self.parameters)  # the model may have been converted since
+        found = _checkpoint.load(saved, self._saved_form(), self.device, wide)
+        state, inner = self.state, None
+        if self.settings.steps:
+            state, found = state._replace(skip_state=found["skip_state"]), found["clip_state"]
+        if self.general:
+            counted = state.clip_state._replace(grad_norm=found["norm"], step_count=found["steps"])
+            found, inner = counted, found["inner"]
+
+        def commit() -> None:
+            self.wide = wide
+            self._restore(state._replace(clip_state=found), inner)
+
+        return commit
+
+    def _saved_form(self) -> PyTree:
+        ours: Any = self.state.clip_state
+        if self.general:
+            ours = {"norm": ours.grad_norm, "steps": ours.step_count, "inner": self.general.state}
+        steps = self.settings.steps
+        return {"clip_state": ours, "skip_state": self.state.skip_state} if steps else ours
+
+    def _restore(self, state: State, inner: PyTree) -> None:
+        with running_on(self.device, x64=True) as place:
+            self.state, inner = jax.device_put((state, inner), place)
+        self._step = None
+        if self.general:
+            self.general.state = inner
+
+    def _in_torch(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+        tensors = to_torch(list(arrays.values()), self.device)
+        return {name: x.to(self.device) for name, x in zip(arrays, tensors, strict=True)}
+
+
+_metrics, _skip_metrics = jax.jit(state_metrics), jax.jit(skip_metrics)

@@ -1,0 +1,70 @@
+"""The drop-ins as torch operators, for whoever traces or transforms them. Eager calls bypass these.
+
+torch.compile, fake tensors, `make_fx` and `torch.func` then each see one opaque operation.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from funclip.bridge._memory.gradients import is_dtensor, is_wide
+from funclip.bridge._ranks.groups import is_fsdp1
+
+
+def is_traced() -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def check_not_traced() -> None:
+    if torch._C._len_torch_dispatch_stack() and get_proxy_mode() is not None:
+        raise RuntimeError(
+            "This call can't be traced, and the graph would not clip. Only the drop-in functions "
+            "can be, on gradients that aren't sharded."
+        )
+
+
+def operands(tensors: Any, take_grads: bool) -> list[Tensor] | None:
+    """What to give an operator, or None if the call needs the parameters themselves."""
+    if not all(isinstance(x, Tensor) and not is_dtensor(x) and not is_fsdp1(x) for x in tensors):
+        return None
+    found = [x.grad if take_grads else x for x in dict.fromkeys(tensors)]
+    # One meta tensor would send the whole call to the fake kernel.
+    return [x for x in found if x is not None and not x.is_meta] or None
+
+
+def operator(function: Callable[..., Tensor | None]) -> Any:
+    """An operator that returns a norm or nothing. A name that ends in `_` changes `tensors`."""
+    name = function.__name__.lstrip("_")
+    has_norm = function.__annotations__["return"] is Tensor
+    op: Any = torch.library.custom_op(
+        f"funclip::{name}",
+        function,
+        mutates_args=["tensors"] if name.endswith("_") else [],
+        tags=[torch.Tag.cudagraph_unsafe],
+    )
+
+    @op.register_fake
+    def fake(tensors: list[Tensor], *rest: Any) -> Tensor | None:
+        dtype = torch.float64 if is_wide(tensors) else torch.float32
+        return tensors[0].new_empty((), dtype=dtype) if has_norm else None
+
+    @op.register_vmap
+    def batched(info: Any, dims: Any, *arguments: Any) -> tuple[Tensor | None, int | None]:
+        def pick(x: Any, dim: Any, i: int) -> Any:
+            if isinstance(x, list):
+                return [pick(*pair, i) for pair in zip(x, dim, strict=True)]
+            return x if dim is None else x.select(dim, i)
+
+        if name.endswith("_") and None in dims[0]:
+            raise ValueError("Under vmap every gradient must be batched, to be clipped in place.")
+        norms = [op(*pick(list(arguments), dims, i)) for i in range(info.batch_size)]
+        return (torch.stack(norms), 0) if has_norm else (None, None)
+
+    return op

@@ -1,0 +1,1 @@
+"""Gradients across ranks: DTensors, process groups and collectives."""

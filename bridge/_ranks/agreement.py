@@ -1,0 +1,44 @@
+"""Settings that shape the collectives must match on all ranks, or a step would hang."""
+
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from funclip.bridge._memory.gradients import Gradients
+from funclip.bridge._ranks.groups import Groups
+
+
+class Plan(NamedTuple):
+    """What a rank needs of a step. All ranks do whatever any of them needs."""
+
+    measures: bool
+    by_leaf: bool
+    stages: list[list[str]]  # the names of the leaves in each pipeline stage
+
+
+def agree(gradients: Gradients, groups: Groups, plan: Plan, settings: dict[str, Any]) -> Plan:
+    """The plan for all ranks. If their `settings` differ, all raise."""
+    shards = [groups.shards_of.get(id(p), ()) for p in gradients.parameters]
+    counts: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+    for their_groups in groups.shards:
+        for group in their_groups:
+            ranks = tuple(dist.get_process_group_ranks(group))
+            counts.setdefault(ranks, []).append((shards.count(their_groups), shards.count(())))
+    found = gradients.exchange((plan, settings, counts))
+    for name in settings:
+        if len(set((by_rank := {r: x[1][name] for r, x in sorted(found.items())}).values())) > 1:
+            raise ValueError(f"All ranks must clip alike, but by rank, {name} is {by_rank}.")
+    plans = [theirs for theirs, _, _ in found.values()]
+    measures, by_leaf = any(p.measures for p in plans), any(p.by_leaf for p in plans)
+    for ranks in {ranks for _, _, theirs in found.values() for ranks in theirs} if by_leaf else ():
+        listed = [found[rank][2].get(ranks) for rank in ranks if rank in found]
+        if listed.count(listed[0]) < len(listed):
+            raise ValueError(
+                "To clip or track leaf by leaf, the ranks of a group must list the same "
+                f"parameters in the same order, but they have (sharded, other) counts {listed}. "
+                "An empty parameter can stand for a missing shard."
+            )
+    if groups.pipeline is None:
+        return Plan(measures, by_leaf, plan.stages)
+    stages = [found[rank][0].stages[0] for rank in dist.get_process_group_ranks(groups.pipeline)]
+    return Plan(measures, by_leaf, stages)

@@ -1,0 +1,194 @@
+"""Step 2, combine: gradients that are spread over ranks, whose norms torch gathers and adds up."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funclip._base.order import ABSENT, MAXIMUM, Order
+from funclip.bridge._memory.crossing import Vector, as_tensor, upload
+from funclip.bridge._memory.gradients import Gradients, is_dtensor, is_wide
+from funclip.bridge._ranks.collectives import all_gather, gather_objects
+from funclip.bridge._ranks.dtensor import MeshGradients
+from funclip.bridge._ranks.groups import Groups, Shards, is_fsdp1
+
+
+def gather(
+    parameters: Sequence[Tensor],
+    groups: Groups,
+    grads: Sequence[Tensor | None] | None = None,
+    wide: bool = False,
+    stops: int = 0,
+) -> Gradients:
+    """This call's gradients. See `DistributedGradients` for `stops`."""
+    grads = [p.grad for p in parameters] if grads is None else grads
+    if dist.is_available() and dist.is_initialized():
+        spread = DistributedGradients(parameters, grads, wide, groups, stops)
+        if spread.meshes or spread.fault or groups.shards or groups.pipeline is not None:
+            return spread
+    return Gradients(parameters, grads, wide)
+
+
+class Section(NamedTuple):
+    """Gradients that meet in the same groups, and which of them each group shards."""
+
+    slots: list[int]
+    rounds: list[tuple["dist.ProcessGroup", Tensor | bool]]
+
+
+class DistributedGradients(Gradients):
+    """The collectives follow the parameters, since gradients may be None. All ranks call together.
+
+    Args:
+        stops: stands for the settings under which this rank raises, and asks the others for names.
+    """
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        grads: Sequence[Any],
+        wide: bool,
+        groups: Groups,
+        stops: int,
+    ) -> None:
+        super().__init__(parameters, grads, wide or is_wide(parameters))  # as on the other ranks
+        self.groups, self.stops = groups, stops
+        self.fault = ""  # why no norm can be taken
+        self.plain: dict[Shards, list[int]] = {shards: [] for shards in (*groups.shards, ())}
+        on_mesh: dict[Any, list[int]] = defaultdict(list)
+        for slot, parameter in enumerate(parameters):
+            if is_dtensor(parameter):
+                on_mesh[parameter.device_mesh].append(slot)
+                continue
+            if is_dtensor(grads[slot]):
+                raise ValueError("A plain parameter has a DTensor gradient. Make both the same.")
+            if (shards := groups.shards_of.get(id(parameter))) is None and is_fsdp1(parameter):
+                self.fault = (
+                    "These are FSDP1 shards, whose norm would cover this rank alone. Pass "
+                    "param_to_pgs={p: [model.process_group] for p in model.parameters()} (an empty "
+                    "list under NO_SHARD), or use fully_shard."
+                )
+            self.plain[shards or ()].append(slot)
+        self.meshes = [
+            MeshGradients(slots, parameters, grads, mesh)
+            for mesh, slots in on_mesh.items()
+            if mesh.get_coordinate() is not None
+        ]
+        if len(self.meshes) < len(on_mesh) and groups.pipeline is None:
+            self.fault = (
+                "A parameter is on a mesh that lacks this rank. If the meshes are stages of one "
+                "model, pass a pipeline_group that has one rank of each."
+            )
+
+    def summed(self) -> list[Tensor | None]:
+        sums = self._settled[0]
+        return [sums.get(slot, grad) for slot, grad in enumerate(self.local)]
+
+    def norms(
+        self,
+        order: Order,
+        by_leaf: bool,
+        of: Sequence[Tensor | None] | None = None,
+        scale: Tensor | None = None,
+    ) -> Tensor:
+        """Two rows, the same on every rank: the norms, and whether each is of sharded values."""
+        if self.fault:
+            raise ValueError(self.fault)
+        # Unscaled before the ranks meet, since their scales may differ.
+        device, of = self.norms_device, self.summed() if of is None else of
+        local = as_tensor(super().norms(order, True, of, scale), device)
+
+        def index(slots: list[int]) -> Tensor:
+            return upload(np.array(slots, int), device)
+
+        def plain(slots: list[int]) -> Tensor:  # in total, ranks may hold any number of them
+            return local[index(slots)] if by_leaf else _total(local[index(slots)], order)
+
+        # Replicated tensors ride along, so that ranks agree even if one has a NaN or a None. So do
+        # two numbers whose maxima add up to 2**40 only if `stops` is the same on every rank.
+        stops = upload(np.array([self.stops, 2.0**40 - self.stops]), device)
+        copies, columns, slots = torch.cat([plain(self.plain[()]), stops]), [], []
+        for n, section in enumerate(self._settled[1]):
+            norms = local[index(section.slots)] if n < len(self.meshes) else plain(section.slots)
+            is_sharded = torch.zeros_like(norms, dtype=torch.bool)
+            for group, sharded in section.rounds:
+                rows = all_gather(torch.cat([norms, copies]), group)
+                largest, copies = MAXIMUM.norm(rows, 0, torch).tensor_split([len(norms)])
+                shards = order.combine(rows[:, : len(norms)], 0, torch)
+                here = torch.zeros_like(is_sharded) | sharded
+                norms, is_sharded = torch.where(here, shards, largest), is_sharded | here
+            columns.append(torch.stack([norms, is_sharded.double()]))
+            slots += section.slots
+        copies, stops = copies.tensor_split([-2])
+        table = torch.cat([*columns, torch.stack([copies, torch.zeros_like(copies)])], dim=1)
+        if by_leaf:
+            found, table = (
+                table,
+                torch.stack([torch.full_like(local, ABSENT), local.new_zeros(len(local))]),
+            )
+            table[:, index(slots + self.plain[()])] = found
+        else:
+            parts = [_total(table[0].where(table[1] == flag, ABSENT), order) for flag in (0, 1)]
+            table = torch.stack([torch.cat(parts), upload(np.arange(2.0), device)])
+        if (pipeline := self.groups.pipeline) is not None:
+            counts = self.stages if by_leaf and self.stages else [2] * pipeline.size()
+            table = torch.nn.functional.pad(table, (0, max(1, *counts) - table.shape[1]))
+            rows = all_gather(torch.cat([table, stops[:, None]], dim=1), pipeline)
+            table = torch.cat([row[:, :n] for row, n in zip(rows, counts, strict=True)], dim=1)
+            stops = rows[:, :, -1].amax(0)
+        self._stops = stops
+        return table
+
+    @property
+    def stops_agree(self) -> bool:  # type: ignore[override]
+        return bool(self._stops.sum() == 2.0**40)
+
+    def exchange(self, value: Any) -> dict[int, Any]:
+        groups = [group for mesh in self.meshes for group in mesh.groups.values()]
+        groups += [group for shards in self.plain for group in shards]
+        found = {dist.get_rank(): value}
+        for group in [*groups, *filter(None, [self.groups.pipeline])]:
+            found = {
+                rank: x for theirs in gather_objects(found, group) for rank, x in theirs.items()
+            }
+        return found
+
+    def unscale_(self, factor: Vector) -> None:
+        self.scale_(factor)
+        Gradients(self.parameters, list(self._settled[0].values()), self.wide).scale_(factor)
+
+    def clamp_(self, limit: Tensor | float) -> None:
+        before = {slot: total.clone() for slot, total in self._settled[0].items()}
+        if before:
+            self.separate_()
+        super().clamp_(limit)
+        for slot, after in self._settled[
+            0
+        ].items():  # a term shrinks in the ratio that its sum does
+            if (term := self.local[slot]) is not None:
+                term.mul_(torch.where(before[slot] == after, 1, after / before[slot]))
+
+    @cached_property
+    def _settled(self) -> tuple[dict[int, Tensor], list[Section]]:
+        """The sums of Partial gradients, and the plan. The first collectives are here."""
+        values = list(self.local)
+        sections = [
+            Section(mesh.slots, list(mesh.settle(values, self.norms_device)))
+            for mesh in self.meshes
+        ]
+        sections += [
+            Section(slots, [(group, True) for group in shards])
+            for shards, slots in self.plain.items()
+            if shards
+        ]
+        sums = {i: x for i, x in enumerate(values) if x is not None and x is not self.local[i]}
+        return sums, sections
+
+
+def _total(norms: Tensor, order: Order) -> Tensor:
+    return order.combine(torch.cat([norms, norms.new_full((1,), ABSENT)]), 0, torch)[None]

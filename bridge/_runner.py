@@ -1,0 +1,167 @@
+"""The one path of every call: measure and combine the gathered gradients, decide, and apply.
+
+The decision is the core's. This brings it the norms, in one crossing, and carries out its answer.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+from torch import Tensor
+
+from funclip._base.order import Order
+from funclip._base.parts import Norms
+from funclip._steps.combine import summarize
+from funclip._steps.decide import State, decide
+from funclip._steps.limits import TrustedRule
+from funclip._transforms.clipper import Recipe
+from funclip.bridge._fused import Fused
+from funclip.bridge._memory.crossing import (
+    Vector,
+    ask,
+    check_not_capturing,
+    running_on,
+)
+from funclip.bridge._memory.gradients import Gradients
+from funclip.bridge._report import nonfinite_error, skips_error
+
+
+class Answer(NamedTuple):
+    """The head of the vector that comes back. The factor follows it."""
+
+    norm: Any
+    sharded_norm: Any
+    replicated_norm: Any
+    limit: Any
+    skipped: Any
+    bad_limit: Any
+
+
+class Outcome(NamedTuple):
+    norm: Tensor
+    state: Any
+    vector: Vector
+    go_on: bool = True  # whether to call the optimizer
+    error: Exception | None = None  # to raise once the state is kept
+
+    @property
+    def answer(self) -> Answer:
+        return Answer(*self.vector[:_HEAD])
+
+    @property
+    def factor(self) -> Vector:
+        return self.vector[_HEAD:]
+
+
+_HEAD = len(Answer._fields)
+
+# Applies a limit that is not on norms: (gradients, norms, outcome) -> the state after that.
+Within = Callable[[Gradients, Vector, Outcome], State]
+
+
+class Runner:
+    """Runs a recipe on torch's gradients. Of all pipeline stages' leaves, those here are `mine`."""
+
+    def __init__(self, recipe: Recipe, mine: slice = slice(None)) -> None:
+        self.recipe, self.policy, self.mine = recipe, recipe.policy, mine
+        self.program = jax.jit(self._decide)
+
+    def run(
+        self,
+        gradients: Gradients,
+        state: State | None,
+        *,
+        limit: float = math.inf,
+        by_leaf: bool = False,
+        norms: Vector | None = None,
+        error_if_nonfinite: bool = False,
+        max_skips: int | None = None,
+        names: Sequence[str] | None = None,
+        scale: Tensor | None = None,
+        found_inf: Tensor | None = None,
+        optimizer: Fused | None = None,
+        within: Within | None = None,
+        foreach: bool | None = None,
+    ) -> Outcome:
+        """Clip in place. An error leaves the gradients as they were.
+
+        Args:
+            state: None for a step without a history, whose rule is given the `limit`.
+            norms: to decide on, in place of a measurement.
+            scale: with `found_inf`, what a GradScaler knows.
+            optimizer: the one whose step follows. Without it, nothing can act on a verdict.
+        """
+        device, policy = gradients.device, self.policy
+        check_not_capturing(device)
+        if norms is None:
+            norms = gradients.norms(policy.order, by_leaf, scale=scale)
+        given = [[limit]] if state is None else [x for x in (found_inf, scale) if x is not None]
+        vector, state = ask(self.program, [norms, *given], state, device, gradients.wide)
+        if isinstance(vector, list):
+            norm = torch.scalar_tensor(vector[0], dtype=gradients.dtype, device=device)
+        else:
+            norm = vector[0].clone()
+        outcome = Outcome(norm, state, vector)
+
+        trusted = isinstance(policy.rule, TrustedRule)
+        may_skip = policy.skip_rule is not None or found_inf is not None or not trusted
+        must_read = isinstance(vector, list) or error_if_nonfinite or max_skips
+        if must_read or (
+            may_skip and optimizer and not optimizer.skip_if(outcome.answer.skipped, gradients)
+        ):
+            seen = Answer(*(vector if isinstance(vector, list) else vector.tolist())[:_HEAD])
+            if error_if_nonfinite and not math.isfinite(seen.norm):
+                raise nonfinite_error(gradients, policy.order, names)
+            if seen.bad_limit:
+                raise ValueError("The schedule or rule gave a negative or NaN limit.")
+            if seen.skipped:
+                with running_on(device, gradients.wide):
+                    streak = int(state.skip_state.skipped_streak) if max_skips else 0
+                stuck = streak >= (max_skips or math.inf)
+                error = (
+                    skips_error(streak, seen.norm, gradients, policy.order, names)
+                    if stuck
+                    else None
+                )
+                outcome = outcome._replace(go_on=False, error=error)
+
+        factor = outcome.factor
+        if within is not None:
+            if scale is not None:
+                gradients.unscale_(factor)
+            return outcome._replace(state=within(gradients, norms, outcome))
+        if outcome.go_on and not (optimizer and optimizer.fold(factor, gradients)):
+            gradients.scale_(factor, foreach)
+        return outcome
+
+    def _decide(self, inputs: list[Array], state: State | None) -> tuple[list[Array], State | None]:
+        table, *given = inputs
+        extra = {"limit": given.pop()[0]} if state is None else {}
+        found_inf, scale = (*given, None, None)[:2]
+        norms = as_norms(table, self.policy.order)
+        old = state or State(self.recipe.init_parts([], table.dtype))
+        decision, new = decide(
+            self.policy,
+            norms,
+            old._replace(loss_scale=None if scale is None else scale.reshape(())),
+            extra,
+            overflowed=None if found_inf is None else found_inf.any(),
+            already_unscaled=True,
+        )
+        limit, verdict = decision.limit.max(), (decision.skipped, decision.bad_limit)
+        head = Answer(norms.total, norms.sharded, norms.replicated, limit, *verdict)
+        factor = [x[self.mine] if x.ndim else x for x in decision.factor]
+        vector = jnp.concatenate([x.astype(table.dtype).ravel() for x in (*head, *factor)])
+        return [vector], state and new._replace(loss_scale=None)
+
+
+def as_norms(table: Array, order: Order) -> Norms:
+    """From what `Gradients.norms` gives."""
+    if table.ndim == 1:
+        return summarize(table, np.zeros(len(table), bool), order)
+    return summarize(table[0], table[1] == 1, order)

@@ -1,0 +1,1 @@
+"""What every layer shares: trees, parts, orders, argument checks and the states."""

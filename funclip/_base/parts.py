@@ -1,0 +1,71 @@
+"""Parts and groups.
+
+Measuring gives one norm for each **part** of the gradients, which is a leaf. A **group** is a set
+of parts that one limit bounds. A grouping cuts the vector of norms into groups.
+"""
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from funclip._base.order import ABSENT, Order
+
+
+class Norms(NamedTuple):
+    """All that a clipper needs to know of the gradients. An empty part has norm zero."""
+
+    total: Array
+    parts: Array
+    sharded: Array
+    replicated: Array
+
+    def rescale(self, order: Order, factor: Array) -> "Norms":
+        return Norms(*(order.rescale(norm, factor.astype(norm.dtype)) for norm in self))
+
+
+class Grouping(Protocol):
+    """Limits, factors and the state of a rule all take the shape of `group_norms`."""
+
+    tells_parts_apart: bool  # if not, ranks need only exchange totals
+
+    def group_norms(self, norms: Norms) -> Array:
+        """The norms that the limit bounds."""
+
+    def for_parts(self, by_group: Array) -> Array:
+        """One value for each group, as one for each part, or as a scalar that serves them all."""
+
+    def total(self, order: Order, clipped: Array, norms: Norms) -> Array:
+        """The norm of the whole, once the groups' norms have become `clipped`."""
+
+
+class OneGroup:
+    """Global clipping."""
+
+    tells_parts_apart = False
+
+    def group_norms(self, norms: Norms) -> Array:
+        return norms.total
+
+    def for_parts(self, by_group: Array) -> Array:
+        return by_group
+
+    def total(self, order: Order, clipped: Array, norms: Norms) -> Array:
+        return clipped
+
+
+class GroupPerPart:
+    """Per-leaf clipping."""
+
+    tells_parts_apart = True
+
+    def group_norms(self, norms: Norms) -> Array:
+        return norms.parts
+
+    def for_parts(self, by_group: Array) -> Array:
+        return by_group
+
+    def total(self, order: Order, clipped: Array, norms: Norms) -> Array:
+        # A part of norm zero may be an empty one, which a negative order must pass over.
+        kept = (norms.parts != 0) | (norms.total == 0)
+        return order.combine(jnp.where(kept, lax.stop_gradient(clipped), ABSENT))

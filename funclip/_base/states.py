@@ -1,0 +1,117 @@
+"""What clippers and guards remember. The field names are the checkpoint format."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import KeyPath
+
+from funclip._base.trees import PyTree
+
+
+class ClipState(NamedTuple):
+    """The state of every clipper. Norms are float32, or float64 where the gradients are.
+
+    Attributes:
+        grad_norm: the norm of the whole tree on the last step, before clipping.
+        clipped_grad_norm: the same after clipping.
+        clip_scale: the second over the first.
+        clip_threshold: the last limit; the largest, if each leaf has its own.
+        step_count: steps so far.
+        clip_count: steps that had a finite norm and were clipped.
+        rule_state: the state of the schedule or rule that sets the limit.
+        sharded_grad_norm: with `shard_specs`, the norm of the leaves that they split.
+        replicated_grad_norm: with `shard_specs`, the norm of the others.
+        leaf_grad_norms: with `track_leaves`, a vector of each leaf's norm before clipping.
+        leaf_ids: with `track_leaves`, the CRC-32 of each leaf's name.
+    """
+
+    grad_norm: Array
+    clipped_grad_norm: Array
+    clip_scale: Array
+    clip_threshold: Array
+    step_count: Array
+    clip_count: Array
+    rule_state: PyTree
+    sharded_grad_norm: Array | None
+    replicated_grad_norm: Array | None
+    leaf_grad_norms: Array | None
+    leaf_ids: Array | None
+
+
+class SkipState(NamedTuple):
+    skipped: Array  # 1 if the last step was, else 0
+    skipped_total: Array
+    skipped_streak: Array
+    skip_rule_state: PyTree
+
+
+class GuardState(NamedTuple):
+    clip_state: ClipState
+    skip_state: SkipState
+    inner_state: PyTree
+    loss_scale: Array  # for the next step; 1 without loss scaling
+    finite_streak: Array  # finite steps since the scale last moved
+    micro_step: Array  # calls since the last step, when accumulating
+    grad_mean: PyTree  # their gradients' share of the mean, in float32 or wider
+
+
+class ScheduleState(NamedTuple):
+    schedule_step: Array
+
+
+class NormWindow(NamedTuple):
+    """A ring buffer of the latest norms, for rules that look back."""
+
+    recent_norms: Array
+    cursor: Array  # counts up to twice the length, then returns to the length
+
+    @classmethod
+    def empty(cls, size: int, like: Array) -> Self:
+        return cls(jnp.zeros((size, *like.shape), like.dtype), jnp.zeros((), jnp.int32))
+
+    @property
+    def filled(self) -> Array:
+        return jnp.minimum(self.cursor, len(self.recent_norms))
+
+    @property
+    def is_filled(self) -> Array:
+        """A mask that broadcasts against `recent_norms`."""
+        slots = jnp.arange(len(self.recent_norms), dtype=jnp.int32)
+        return (slots < self.cursor).reshape(-1, *[1] * (self.recent_norms.ndim - 1))
+
+    def push(self, norm: Array, size: int) -> Self:
+        if len(self.recent_norms) != size:  # some checkpointers restore any length unchecked
+            raise ValueError(
+                f"The state has a window of {len(self.recent_norms)} norms, but window is {size}."
+            )
+        recent = jnp.asarray(self.recent_norms, norm.dtype).at[self.cursor % size].set(norm)
+        return type(self)(recent, jnp.where(self.cursor + 1 < 2 * size, self.cursor + 1, size))
+
+
+class ZClipState(NamedTuple):
+    norm_mean: Array
+    norm_deviation: Array  # the root of the variance, which itself could overflow
+    warmup_count: Array
+    spike_streak: Array
+
+
+class AdaGCState(NamedTuple):
+    reference_norms: Array
+    warmup_counts: Array
+
+
+def states_of(kind: Any, opt_state: PyTree) -> dict[KeyPath, Any]:
+    """Found by type, so that no parameter's name can be mistaken for a field."""
+    nodes = jax.tree.leaves_with_path(opt_state, is_leaf=lambda node: isinstance(node, kind))
+    return {path: _unbox(node) for path, node in nodes if isinstance(node, kind)}
+
+
+def _unbox(state: Any) -> Any:
+    """flax nnx puts each array of a state in a Variable."""
+
+    def is_box(node: object) -> bool:
+        return hasattr(node, "get_value")
+
+    return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, state, is_leaf=is_box)

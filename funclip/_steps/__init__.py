@@ -1,0 +1,1 @@
+"""The four steps of every clipper: measure, combine, decide and apply."""

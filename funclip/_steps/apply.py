@@ -1,0 +1,45 @@
+"""Step 4, apply: one cheap elementwise operation, which XLA fuses into the optimizer."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from funclip._base.trees import widen
+from funclip._steps.limits import Factor
+
+
+def scale_leaves(leaves: list[Array], factor: Factor) -> list[Array]:
+    if factor.value.ndim == 0:
+        return [scale(x, factor) for x in leaves]
+    return [scale(x, Factor(factor.value[i], factor.shift[i])) for i, x in enumerate(leaves)]
+
+
+@jax.jit
+def scale(x: Array, factor: Factor) -> Array:
+    wide = widen(x, factor.value.dtype)
+    scaled = wide * factor.value.astype(wide.dtype) * factor.shift.astype(wide.dtype)
+    if (x.dtype, scaled.dtype) == (jnp.bfloat16, jnp.float32):
+        return lax.platform_dependent(factor.is_one, x, scaled, cpu=_round_by_bits, default=_round)
+    return _round(factor.is_one, x, scaled)
+
+
+def _round(idle: Array, x: Array, scaled: Array) -> Array:
+    return jnp.where(idle, x, scaled.astype(x.dtype))  # a product with one would flush subnormals
+
+
+@jax.custom_jvp
+def _round_by_bits(idle: Array, x: Array, scaled: Array) -> Array:
+    """`_round` to bfloat16. XLA deems the plain cast too dear to fuse twice, and stores a copy."""
+    bits = lax.reduce_precision(scaled, exponent_bits=8, mantissa_bits=7).view(jnp.uint32) >> 16
+    return jnp.where(idle, x.view(jnp.uint16), bits.astype(jnp.uint16)).view(jnp.bfloat16)
+
+
+@_round_by_bits.defjvp
+def _round_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    return _round_by_bits(*primals), _round(primals[0], *tangents[1:])
+
+
+@jax.jit
+def clamp(x: Array, limit: Array) -> Array:
+    wide = x.astype(limit.dtype)
+    return jnp.where(jnp.abs(wide) <= limit, x, jnp.clip(wide, -limit, limit).astype(x.dtype))

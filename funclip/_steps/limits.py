@@ -1,0 +1,92 @@
+"""A limit from a constant, a schedule or a rule, and the factor that meets it."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.typing import ArrayLike
+
+from funclip._base.checks import check_number
+from funclip._base.states import ScheduleState
+from funclip._base.trees import PyTree
+
+Limit: TypeAlias = ArrayLike | Callable[[Array], ArrayLike] | optax.GradientTransformation
+
+
+class Factor(NamedTuple):
+    """A multiplier in two parts, because a tiny one would flush to zero on its own."""
+
+    value: Array
+    shift: Array  # nearly always 1, or the inverse of a loss scale
+
+    @property
+    def is_one(self) -> Array:
+        return (self.value == 1) & (self.shift == 1)
+
+
+Rule: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+class TrustedRule(Rule):
+    """A rule that can't give a negative or NaN limit, so nobody need wait to see if it did."""
+
+
+def as_rule(name: str, limit: Limit, max_ndim: int = 0) -> Rule:
+    """Any kind of limit as a rule: a transformation from norms to limits."""
+    if isinstance(limit, optax.GradientTransformation):
+        return optax.with_extra_args_support(limit)
+    if callable(limit):
+        scheduled = rule(
+            lambda _: ScheduleState(jnp.zeros((), jnp.int32)),
+            lambda _, s: (limit(s.schedule_step), ScheduleState(optax.safe_increment(*s))),
+        )
+        return Rule(*scheduled)  # the caller's function is not to be trusted
+    check_number(name, limit, "zero or more (or a schedule or rule)", lambda x: x >= 0, max_ndim)
+    return rule(lambda _: (), lambda _, state: (limit, state))
+
+
+def rule(
+    init: Callable[[Array], PyTree], step: Callable[[Array, PyTree], tuple[ArrayLike, PyTree]]
+) -> TrustedRule:
+    """A rule of ours, from `init(zero norm) -> state`, `step(norm, state) -> (limit, state)`."""
+
+    def update(updates: Array, state: PyTree, params: PyTree = None, **_: object) -> PyTree:
+        return step(updates, state)
+
+    return TrustedRule(init, update)
+
+
+def next_limit(
+    limit_rule: Rule, norm: Array, state: PyTree, **extra: object
+) -> tuple[Array, PyTree]:
+    """Run a rule. A non-finite norm leaves no trace in its state."""
+    limit, new_state = limit_rule.update(norm, state, None, **extra)
+    limit = jnp.asarray(limit, norm.dtype)
+    if limit.shape not in ((), norm.shape):
+        wanted = f"a scalar or one for each of {norm.size} leaves" if norm.ndim else "a scalar"
+        raise ValueError(f"The limit must be {wanted}, but has shape {limit.shape}.")
+    # It is too late to raise, so a negative limit shows as NaN and flips no gradient.
+    limit = jnp.broadcast_to(jnp.where(limit < 0, jnp.nan, limit), norm.shape)
+    return limit, select(jnp.isfinite(norm).all(), new_state, state)
+
+
+def clip_factor(norm: Array, limit: Array) -> Factor:
+    """min(1, limit / norm), where 0 / 0 is 1 and an infinite limit never clips."""
+    idle = (norm <= limit) | (limit == jnp.inf)
+    norm, limit = jnp.where(idle, 1, norm), jnp.where(idle, 1, limit)
+    tiny = 2.0 ** -(np.finfo(norm.dtype).maxexp // 2)
+    shift = jnp.where(limit < norm * tiny, tiny, jnp.ones_like(norm))
+    # Without the barrier XLA would rewrite (a / b) / c as a / (b * c).
+    value = jax.lax.optimization_barrier(limit / shift) / norm
+    return Factor(jnp.where(idle, 1, value), shift)
+
+
+def select(condition: Array, new: PyTree, old: PyTree) -> PyTree:
+    def pick(a: ArrayLike, b: ArrayLike) -> ArrayLike:
+        return a if a is b else jnp.where(condition, a, jnp.asarray(b, jnp.result_type(a)))
+
+    return jax.tree.map(pick, new, old)

@@ -1,0 +1,1 @@
+"""The steps, put together as optax transformations."""
