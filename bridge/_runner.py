@@ -111,9 +111,9 @@ class Runner:
         trusted = isinstance(policy.rule, TrustedRule)
         may_skip = policy.skip_rule is not None or found_inf is not None or not trusted
         must_read = isinstance(vector, list) or error_if_nonfinite or max_skips
-        if must_read or (
-            may_skip and optimizer and not optimizer.skip_if(outcome.answer.skipped, gradients)
-        ):
+        if may_skip and optimizer and not must_read:
+            must_read = not optimizer.skip_if(outcome.answer.skipped, gradients)
+        if must_read:
             seen = Answer(*(vector if isinstance(vector, list) else vector.tolist())[:_HEAD])
             if error_if_nonfinite and not math.isfinite(seen.norm):
                 raise nonfinite_error(gradients, policy.order, names)

@@ -1,11 +1,19 @@
+import atexit
 import importlib.util
 import os
+import shutil
+import tempfile
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["MPLBACKEND"] = "agg"
+
+# Many tests compile the same small programs. JAX locks no file, so processes don't share.
+jax.config.update("jax_compilation_cache_dir", cache := tempfile.mkdtemp())
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+atexit.register(shutil.rmtree, cache)
 
 settings.register_profile(
     "seeded",

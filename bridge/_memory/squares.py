@@ -15,6 +15,7 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from funclip._base.trees import norm_dtype
 from funclip._steps.measure import batches
 from funclip.bridge._memory.crossing import ALIGNMENT, HOST, running_on, to_jax
 from funclip.bridge._memory.views import flat_view, split_to_fit
@@ -97,7 +98,7 @@ def read_blocks(launched: list[Array]) -> list[float]:
 
 @jax.jit
 def _xla_squares(blocks: list[Array]) -> Array:
-    wide = jnp.promote_types(blocks[0].dtype, jnp.float32)
+    wide = norm_dtype(blocks)
     return jnp.stack([jnp.sum(jnp.square(x.astype(wide))) for x in blocks])
 
 
