@@ -1,55 +1,46 @@
 """A transformation and its state, bound to named parameters, for `Clipper` and the wrapper."""
 
+import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import torch
 from jax import Array
 from jax.sharding import PartitionSpec
-from torch import Tensor
+from torch import Tensor, nn
 
-from funclip._base.states import ClipState, states_of
+from funclip._base.order import EUCLIDEAN
+from funclip._base.states import ClipState, GuardState, states_of
 from funclip._base.trees import PyTree
 from funclip._observe.blame import leaf_norms
 from funclip._observe.metrics import metrics, skip_metrics, state_metrics
 from funclip._steps.decide import State
-from funclip._steps.limits import Rule
 from funclip._transforms.clipper import Transformation
 from funclip._transforms.fixed import clip_by_global_norm
 from funclip._transforms.units import Units
 from funclip.bridge import _checkpoint
 from funclip.bridge._fused import Fused
 from funclip.bridge._general import General
-from funclip.bridge._memory.crossing import running_on, to_torch
+from funclip.bridge._memory.crossing import as_tensor, running_on, to_torch
 from funclip.bridge._memory.gradients import Gradients, home_device, is_wide
 from funclip.bridge._operators import check_not_traced
+from funclip.bridge._parameters import optimizer_parameters
 from funclip.bridge._ranks.agreement import Plan, agree
 from funclip.bridge._ranks.gradients import gather
-from funclip.bridge._ranks.groups import Groups
 from funclip.bridge._report import log_step
-from funclip.bridge._runner import Runner
+from funclip.bridge._runner import Runner, measure_only
+from funclip.bridge._settings import Settings
 from funclip.bridge._within import ByUnit, ByValue
 
 
-@dataclass(frozen=True)
-class Settings:
-    transformation: optax.GradientTransformation
-    groups: Groups
-    log_every: int
-    error_if_nonfinite: bool = False
-    skip_rule: Rule | None = None
-    max_skips: int | None = None
-    measures: bool = True
-    steps: bool = False  # whether an optimizer's step follows, which a verdict can stop
-
-
 class Binding:
-    def __init__(self, named: Mapping[str, Tensor], settings: Settings) -> None:
+    def __init__(
+        self, named: Mapping[str, Tensor], settings: Settings, agreed: Plan | None = None
+    ) -> None:
         self.names, self.parameters, self.settings = list(named), list(named.values()), settings
         tx, groups = settings.transformation, settings.groups
         is_ours = isinstance(tx, Transformation)
@@ -63,10 +54,17 @@ class Binding:
         self.device = home_device(self.parameters)
         self.wide = recipe.float64 or is_wide(self.parameters)
         self.general = None if is_ours else General(tx, dict(named), groups, self.wide)
+        if self.general and states_of(GuardState, self.general.state):
+            warnings.warn(
+                "A guard here can only zero the gradients, and the optimizer still steps. To skip, "
+                "give its clipper to GradientClippingOptimizer, with skip_nonfinite or skip_above.",
+                stacklevel=3,
+            )
         by_unit = isinstance(recipe.clip_within, Units)
         by_leaf = recipe.policy.grouping.tells_parts_apart or recipe.track_leaves or by_unit
         self.runner = Runner(recipe)
-        self.plan, self._agreed = Plan(settings.measures, by_leaf, [self.names]), False
+        self.plan = agreed or Plan(settings.measures, by_leaf, [self.names])
+        self._agreed, self.has_stepped = agreed is not None, False
         if by_leaf and (groups.shards or groups.pipeline is not None):
             self.agreed_plan()  # now, since the state has an entry for every stage's leaves
         start = sum(map(len, self.plan.stages[: groups.pipeline.rank() if groups.pipeline else 0]))
@@ -84,6 +82,23 @@ class Binding:
         with running_on(self.device, self.wide) as place:
             self.state = jax.device_put(jax.jit(init)(), place)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        named = dict(zip(self.names, self.parameters, strict=True))
+        return (
+            Binding,
+            (named, self.settings, self.plan if self._agreed else None),
+            self.state_dict(),
+        )
+
+    def __setstate__(self, saved: object) -> None:
+        self.stage(saved)()
+
+    def following_groups(self, optimizer: Any, model: nn.Module | None = None) -> "Binding":
+        """For the parameters that an optimizer has now: trainers add and swap them."""
+        now = [id(p) for group in optimizer.param_groups for p in group["params"]]
+        same = now == list(map(id, self.parameters))
+        return self if same else self.following(optimizer_parameters(optimizer, model))
+
     def following(self, named: Mapping[str, Tensor]) -> "Binding":
         """The binding for these parameters, which may have been replaced or added to."""
         if list(map(id, named.values())) == list(map(id, self.parameters)):
@@ -91,6 +106,9 @@ class Binding:
         if len(named) != len(self.parameters):
             self.check_can_grow()
         new = Binding(named, self.settings)
+        if sorted(new.names) == sorted(self.names):  # perhaps in another order
+            new.stage(self.state_dict())()
+            return new
         fresh, kept = new.state.clip_state, self.state.clip_state
         kept = kept._replace(leaf_grad_norms=fresh.leaf_grad_norms, leaf_ids=fresh.leaf_ids)
         new._restore(self.state._replace(clip_state=kept), self.general and self.general.state)
@@ -123,6 +141,26 @@ class Binding:
     def peers(self) -> Gradients:
         """For `exchange`, which needs only the parameters."""
         return gather(self.parameters, self.settings.groups, [None] * len(self.parameters))
+
+    @torch.no_grad()
+    def norm(self) -> Tensor:
+        """The norm of the gradients as they are. No state moves."""
+        gradients = gather(self.parameters, self.settings.groups, None, self.wide)
+        return measure_only(gradients, self.runner.policy.order)
+
+    @torch.no_grad()
+    def local_norms(self) -> Tensor:
+        """To notice a change in this rank's gradients, even one made through `.data`."""
+        gradients = Gradients(self.parameters, [p.grad for p in self.parameters], self.wide)
+        return as_tensor(gradients.norms(EUCLIDEAN, by_leaf=True), gradients.norms_device)
+
+    def has_norms(self, norms: Tensor) -> bool:
+        now = self.local_norms()
+        return now.shape == norms.shape and torch.allclose(now, norms.to(now), 0, 0, equal_nan=True)
+
+    def has_gradients(self) -> bool:
+        """On any rank. All must ask together."""
+        return any(self.peers().exchange(any(p.grad is not None for p in self.parameters)).values())
 
     @torch.no_grad()
     def clip_(
@@ -161,7 +199,7 @@ class Binding:
             optimizer=optimizer,
             within=self.within,
         )
-        self.state = outcome.state
+        self.state, self.has_stepped = outcome.state, True
         if outcome.error is not None:
             raise outcome.error
         if every := settings.log_every:
@@ -184,7 +222,7 @@ class Binding:
             return self._in_torch(found)
 
     def leaf_norms(self) -> dict[str, Tensor]:
-        norms, stages = self.state.clip_state.leaf_grad_norms, self.plan.stages
+        norms = self.state.clip_state.leaf_grad_norms
         with running_on(self.device, self.wide):
             if general := self.general:
                 like = general.tree([jnp.zeros(())] * len(self.names))
@@ -193,17 +231,16 @@ class Binding:
                 raise ValueError(
                     "The clipper doesn't keep the leaves' norms. Pass it track_leaves=True."
                 )
-            staged = [f"{i}/{name}" for i, names in enumerate(stages) for name in names]
-            names = self.names if self.settings.groups.pipeline is None else staged
-            return dict(zip(names, self._in_torch({"": norms})[""], strict=False))
+            return dict(zip(self._all_names(), self._in_torch({"": norms})[""], strict=False))
 
     def state_dict(self) -> dict[str, Any]:
-        return _checkpoint.save(self._saved_form(), self.device)
+        return _checkpoint.save(self._saved_form(), self.device, self._leaf_entries()[0])
 
     def stage(self, saved: object) -> Callable[[], None]:
         """Check a saved state, and return the function that puts it in place."""
         wide = self.wide or is_wide(self.parameters)  # the model may have been converted since
-        found = _checkpoint.load(saved, self._saved_form(), self.device, wide)
+        like, restart = self._saved_form(), self.settings.restart_on_mismatch
+        found = _checkpoint.load(saved, like, self.device, wide, restart, *self._leaf_entries())
         state, inner = self.state, None
         if self.settings.steps:
             state, found = state._replace(skip_state=found["skip_state"]), found["clip_state"]
@@ -216,6 +253,18 @@ class Binding:
             self._restore(state._replace(clip_state=found), inner)
 
         return commit
+
+    def _all_names(self) -> list[str]:
+        staged = [f"{i}/{name}" for i, names in enumerate(self.plan.stages) for name in names]
+        return self.names if self.settings.groups.pipeline is None else staged
+
+    def _leaf_entries(self) -> tuple[list[str] | None, set[str]]:
+        """The fields of the state that have an entry for each leaf, and the names for those."""
+        recipe = self.runner.recipe
+        fields = {"leaf_grad_norms"} if recipe.track_leaves else set()
+        fields |= {"rule_state"} if recipe.policy.grouping.tells_parts_apart else set()
+        has_names = not all(name.isdecimal() for name in self.names)
+        return self._all_names() if fields and has_names else None, fields
 
     def _saved_form(self) -> PyTree:
         ours: Any = self.state.clip_state

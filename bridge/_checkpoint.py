@@ -1,62 +1,122 @@
 """A JAX state as plain tensors by name, which `torch.load(weights_only=True)` accepts."""
 
-from collections.abc import Mapping
+import io
+import re
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 from jax import Array
+from torch import Tensor
 
 from funclip._base.damage import find_damage
-from funclip._base.trees import PyTree
+from funclip._base.trees import PyTree, leaf_ids
 from funclip.bridge._memory.crossing import HOST, running_on, to_jax, to_torch
 
-FORMAT = 1
+_KEYS = {1: {"format", "state"}, 2: {"format", "state", "name_ids"}}
+# What DDP, torch.compile and the like put into the names of parameters.
+_WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
+_ADVICE = "To keep what fits and start the rest anew, pass restart_on_mismatch=True."
 
 
-def save(state: PyTree, device: torch.device) -> dict[str, Any]:
+def save(state: PyTree, device: torch.device, names: Sequence[str] | None = None) -> dict[str, Any]:
+    """`names` are those of the leaves, if the state has entries for each and they have names."""
     with running_on(device, x64=True):
         named = _named(state)
         tensors = to_torch(list(map(_raw, named.values())), device)
-    return {"format": FORMAT, "state": dict(zip(named, tensors, strict=True))}
+    saved = {"format": 1, "state": dict(zip(named, tensors, strict=True))}
+    return saved if names is None else {**saved, "format": 2, "name_ids": _ids(names)}
 
 
-def load(saved: object, like: PyTree, device: torch.device, wide: bool) -> PyTree:
+def load(
+    saved: Any,
+    like: PyTree,
+    device: torch.device,
+    wide: bool,
+    restart: bool,
+    names: Sequence[str] | None,
+    by_leaf: set[str],
+) -> PyTree:
     """The saved state in the shape of `like`, or an error that says how the two differ.
 
-    If the gradients are `wide`, a float32 entry of `like` turns float64 at its next step anyway.
+    Args:
+        wide: a float32 entry of `like` turns float64 at its next step anyway.
+        restart: keep `like`'s own value for each field that doesn't fit.
+        by_leaf: the fields whose arrays have an entry for each of `names`, along their last axis.
     """
-    if not isinstance(saved, Mapping) or set(saved) != {"format", "state"}:
+    if not isinstance(saved, Mapping) or not _KEYS[1] <= set(saved):
         raise ValueError('This is not the state_dict of a funclip clipper: {"format", "state"}.')
-    if saved["format"] != FORMAT:
-        raise ValueError(f"The state has format {saved['format']!r}, and we read format {FORMAT}.")
-    tensors, wanted = saved["state"], save(like, device)["state"]
-    if set(tensors) != set(wanted):
+    if set(saved) != _KEYS.get(saved["format"]):
         raise ValueError(
-            f"The state is of another clipper: it lacks {sorted(set(wanted) - set(tensors))}"
-            f" and has {sorted(set(tensors) - set(wanted))} besides."
+            f"The state has format {saved['format']!r}, with {sorted(saved)}. We read {_KEYS}."
         )
-    for name, model in wanted.items():
+    tensors, wanted = dict(saved["state"]), save(like, device)["state"]
+    faults: dict[str, str] = {}
+    if odd := set(tensors) ^ set(wanted):
+        faults |= dict.fromkeys(
+            map(_field, odd),
+            f"The state is of another clipper: it lacks {sorted(odd & set(wanted))} and has "
+            f"{sorted(odd & set(tensors))} besides.",
+        )
+    for name in (name for name in wanted if name in tensors):
+        model = wanted[name]
         fitting = [model, model.double()] if wide and model.dtype == torch.float32 else [model]
         if _describe(tensors[name]) not in map(_describe, fitting):
-            raise ValueError(
+            faults[_field(name)] = (
                 f"The state doesn't fit: {name!r} is {_describe(tensors[name])}, where this "
                 f"clipper has {_describe(model)}."
             )
-    leaves = []
+        elif names and "name_ids" in saved and model.ndim and _field(name, True) in by_leaf:
+            if (order := _order(saved["name_ids"].tolist(), names)) is None:
+                faults[_field(name)] = "The state's entries are for parameters of other names."
+            elif model.shape[-1] == len(order):
+                tensors[name] = tensors[name][..., order]
+    if faults and not restart:
+        raise ValueError(f"{next(iter(faults.values()))} {_ADVICE}")
+    if faults:
+        warnings.warn(
+            f"These don't fit this clipper, and start anew: {sorted(faults)}.", stacklevel=4
+        )
     with running_on(HOST, x64=True):
-        for name, old in _named(like).items():
-            new = jnp.asarray(to_jax(tensors[name].to(HOST, copy=True), HOST))
-            leaves.append(
-                jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
-                if _is_key(old)
-                else new
-            )
+        leaves = [
+            _to_array((wanted if _field(name) in faults else tensors)[name], old)
+            for name, old in _named(like).items()
+        ]
         state = jax.tree.unflatten(jax.tree.structure(like), leaves)
         if damage := find_damage(state, like):
             raise ValueError(f"The state is damaged: {damage}.")
     return state
+
+
+def to_bytes(saved: dict[str, Any]) -> bytes:
+    torch.save(saved, file := io.BytesIO())
+    return file.getvalue()
+
+
+def from_bytes(packed: bytes) -> dict[str, Any]:
+    return torch.load(io.BytesIO(packed), map_location=HOST, weights_only=True)
+
+
+def _ids(names: Sequence[str]) -> Tensor:
+    return torch.from_numpy(leaf_ids([_WRAPPERS.sub("", name) for name in names])).long()
+
+
+def _order(saved: list[int], names: Sequence[str]) -> list[int] | None:
+    """Where each name's entry was, or None if they are other names."""
+    now, places = _ids(names).tolist(), {id_: i for i, id_ in enumerate(saved)}
+    if now == saved:
+        return list(range(len(now)))
+    return [places[id_] for id_ in now] if sorted(places) == sorted(now) else None
+
+
+def _field(name: str, bare: bool = False) -> str:
+    """The field of our states that a path lies in. One field fits whole, or not at all."""
+    parts = name.split("/")
+    depth = 2 if parts[0] in ("clip_state", "skip_state") else 1
+    return parts[depth - 1] if bare else "/".join(parts[:depth])
 
 
 def _named(state: PyTree) -> dict[str, Array]:
@@ -65,7 +125,7 @@ def _named(state: PyTree) -> dict[str, Array]:
 
 
 def _describe(value: object) -> str:
-    is_tensor = isinstance(value, torch.Tensor)
+    is_tensor = isinstance(value, Tensor)
     return f"{value.dtype} {tuple(value.shape)}" if is_tensor else type(value).__name__  # type: ignore[attr-defined]
 
 
@@ -75,3 +135,8 @@ def _is_key(x: Array) -> bool:
 
 def _raw(x: Array) -> Array:
     return jax.random.key_data(x) if _is_key(x) else x
+
+
+def _to_array(tensor: Tensor, like: Array) -> Array:
+    raw = jnp.asarray(to_jax(tensor.to(HOST, copy=True), HOST))
+    return jax.random.wrap_key_data(raw, impl=jax.random.key_impl(like)) if _is_key(like) else raw

@@ -1,6 +1,7 @@
 """An optax transformation, with its state, over the gradients of torch parameters."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import optax
@@ -8,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from funclip._observe.log_lines import log_interval
-from funclip.bridge._binding import Binding, Settings
+from funclip.bridge._binding import Binding
 from funclip.bridge._parameters import Parameters, named_parameters
 from funclip.bridge._ranks.groups import Groups, ParamToGroups
+from funclip.bridge._settings import Settings
 
 
 class Clipper:
@@ -28,6 +29,7 @@ class Clipper:
         param_to_pgs: for each plain parameter that is a shard, the groups that it is split over.
         pipeline_group: a group with one rank of each pipeline stage.
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
+        restart_on_mismatch: load the state of another clipper, and start anew what doesn't fit.
 
     Example:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -46,25 +48,19 @@ class Clipper:
         param_to_pgs: ParamToGroups | None = None,
         pipeline_group: "dist.ProcessGroup | None" = None,
         log_every: int | None = None,
+        restart_on_mismatch: bool = False,
     ) -> None:
-        if not isinstance(transformation, optax.GradientTransformation):
-            raise TypeError(
-                "transformation must be an optax transformation, such as "
-                f"funclip.clip_by_global_norm(1.0), got {transformation!r}."
-            )
-        groups, every = Groups(param_to_pgs, pipeline_group), log_interval("log_every", log_every)
+        groups = Groups(param_to_pgs, pipeline_group)
+        settings = Settings.of(transformation, groups, log_every, restart_on_mismatch)
+        settings = replace(settings, error_if_nonfinite=bool(error_if_nonfinite))
         self._module = model_or_parameters if isinstance(model_or_parameters, nn.Module) else None
         named = named_parameters(model_or_parameters, stacklevel=2)
-        self._binding = Binding(
-            named, Settings(transformation, groups, every, bool(error_if_nonfinite))
-        )
+        self._binding = Binding(named, settings)
 
     @torch.compiler.disable
     def __call__(self) -> Tensor:
         """Clip in place, and return the norm before clipping."""
-        if self._module is not None:  # to_empty, fully_shard and the like replace its parameters
-            self._binding = self._binding.following(dict(self._module.named_parameters()))
-        return self._binding.clip_()[0]
+        return self._followed().clip_()[0]
 
     @torch.compiler.disable
     def metrics(self) -> dict[str, Tensor]:
@@ -76,8 +72,13 @@ class Clipper:
         return self._binding.leaf_norms()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._binding.state_dict()
+        return self._followed().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict`. One that doesn't fit is refused, and nothing changes."""
-        self._binding.stage(state_dict)()
+        self._followed().stage(state_dict)()
+
+    def _followed(self) -> Binding:
+        if self._module is not None:  # to_empty, fully_shard and the like replace its parameters
+            self._binding = self._binding.following(dict(self._module.named_parameters()))
+        return self._binding

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -11,20 +10,15 @@ from torch import Tensor
 
 from funclip._base.checks import check_number
 from funclip._base.order import EUCLIDEAN, Order
-from funclip._base.parts import OneGroup
 from funclip._observe.log_lines import log_interval
-from funclip._steps.decide import Policy
-from funclip._steps.limits import TrustedRule
-from funclip._transforms.clipper import Recipe
 from funclip.bridge._memory.gradients import Gradients, is_dtensor
 from funclip.bridge._operators import check_not_traced, is_traced, operands, operator
 from funclip.bridge._parameters import Tensors, as_list, distinct, parameter_list
 from funclip.bridge._ranks.gradients import gather
 from funclip.bridge._ranks.groups import NO_GROUPS, Groups, ParamToGroups
 from funclip.bridge._report import log_step
-from funclip.bridge._runner import Runner
+from funclip.bridge._runner import measure_only, stateless_runner
 
-TORCH_EPS = 1e-6  # what torch adds to the norm before it divides
 _logged_calls = itertools.count(1)  # a function has no state in which to count its steps
 
 
@@ -154,13 +148,14 @@ def _run(
     gradients = gather(parameters, groups, grads, wide, stops=error_if_nonfinite)
     if gradients.shape_only is not None:
         return gradients.shape_only
-    outcome = _runner(order).run(
+    if limit is None:
+        return measure_only(gradients, order, error_if_nonfinite)
+    outcome = stateless_runner(order).run(
         gradients,
         None,
-        limit=math.inf if limit is None else limit,
+        limit=limit,
         norms=None if total is None else total.reshape(1).to(gradients.dtype),
         error_if_nonfinite=error_if_nonfinite,
-        within=_only_measure if limit is None else None,
         foreach=foreach,
     )
     if every and (step := next(_logged_calls)) % every == 0:
@@ -178,17 +173,6 @@ def _clamp(parameters: list[Tensor], grads: list[Tensor] | None, limit: float) -
     gradients.check_real()
     if gradients.shape_only is None:
         gradients.clamp_(limit)
-
-
-@lru_cache(maxsize=8)
-def _runner(order: Order) -> Runner:
-    """The limit is an argument, so that a new one compiles nothing."""
-    given = TrustedRule(lambda _: (), lambda norm, state, params, limit: (limit, state))
-    return Runner(Recipe(Policy(OneGroup(), given, order, TORCH_EPS)))
-
-
-def _only_measure(*_: object) -> Any:
-    return None
 
 
 def _as_tensor(limit: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -41,7 +41,7 @@ def monitor_embeddings(model: nn.Module, *, every: int | None = None) -> Monitor
         ...     _ = model(torch.tensor([1, 1, 2]))
     """
     period = monitor_interval(every)
-    readers = [(name, m, read) for name, m in model.named_modules() if (read := _reader(m))]
+    readers = [(name, m, read) for name, m in _modules(model) if (read := _reader(m))]
     if not readers:
         raise ValueError("The model has no nn.Embedding, nn.EmbeddingBag or FBGEMM module.")
     hooks = [
@@ -49,6 +49,26 @@ def monitor_embeddings(model: nn.Module, *, every: int | None = None) -> Monitor
         for name, module, read in (readers if period else [])
     ]
     return MonitorHandle(hooks)
+
+
+def _modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, which torchrec overrides to hide its sharded tables."""
+    seen, waiting = set(), [("", root)]
+    while waiting:
+        name, module = waiting.pop()
+        if module in seen:
+            continue
+        seen.add(module)
+        yield name, module
+        lookups = vars(module).get("_lookups", ()) if _is_from("torchrec", module) else ()
+        inside = {f"lookups.{i}": x for i, x in enumerate(lookups)} or module._modules
+        waiting += [(f"{name}.{k}".lstrip("."), x) for k, x in inside.items() if x is not None][
+            ::-1
+        ]
+
+
+def _is_from(package: str, module: nn.Module) -> bool:
+    return any(cls.__module__.startswith(package) for cls in type(module).__mro__)
 
 
 def _hook(name: str, read: Callable[..., Batch], every: int) -> Callable[..., None]:
@@ -68,8 +88,8 @@ def _reader(module: nn.Module) -> Callable[..., Batch] | None:
         return _bags
     if isinstance(module, nn.Embedding):
         return _look_ups
-    from_fbgemm = any(cls.__module__.startswith("fbgemm_gpu") for cls in type(module).__mro__)
-    return _batched_tables if from_fbgemm and hasattr(module, "feature_table_map") else None
+    is_batched = _is_from("fbgemm_gpu", module) and hasattr(module, "feature_table_map")
+    return _batched_tables if is_batched else None
 
 
 def _look_ups(module: nn.Module, ids: Tensor, *_: Any, **__: Any) -> Batch:

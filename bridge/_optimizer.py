@@ -1,8 +1,9 @@
 """An optimizer that clips before it steps, with the signature of torchrec's."""
 
 import warnings
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -11,19 +12,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funclip._base.checks import check_size
-from funclip._observe.log_lines import log_interval
-from funclip._steps.limits import Limit, as_rule
+from funclip._steps.limits import Limit
 from funclip._transforms.fixed import clip_by_global_norm, clip_by_value
-from funclip.bridge._binding import Binding, Settings
-from funclip.bridge._functional import TORCH_EPS, as_limit, clip_grad_value_
+from funclip.bridge import _carrier
+from funclip.bridge._binding import Binding
+from funclip.bridge._callers import scaler_findings
+from funclip.bridge._functional import as_limit, clip_grad_value_
 from funclip.bridge._fused import Fused
+from funclip.bridge._inner import (
+    Several,
+    Step,
+    check_wrappable,
+    is_keyed,
+    warn_of_updates_in_backward,
+)
+from funclip.bridge._memory.gradients import plain
 from funclip.bridge._parameters import optimizer_parameters
 from funclip.bridge._ranks.groups import Groups, ParamToGroups
+from funclip.bridge._runner import TORCH_EPS
+from funclip.bridge._settings import Settings
 from funclip.bridge._wrapper import OptimizerWrapper
-
-STATE_KEY = "funclip"
-_SCALER_ATTRIBUTES = "grad_scale", "found_inf"
 
 
 class GradientClipping(Enum):
@@ -38,7 +46,8 @@ class GradientClippingOptimizer(OptimizerWrapper):
     Under a `torch.amp.GradScaler`, just call `scaler.step(optimizer)`.
 
     Args:
-        optimizer: any `torch.optim.Optimizer`, torchrec's keyed ones included.
+        optimizer: any optimizer, torchrec's keyed ones included; or a list of them, which then
+            share one norm, and step all or none.
         clipping: a `GradientClipping`, or a transformation as for `Clipper`.
         max_gradient: the limit for NORM and VALUE. A transformation has its own.
         norm_type: the order of the norm, likewise.
@@ -50,6 +59,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         skip_above: skip those, and spikes too: a number, a schedule or a rule.
         max_consecutive_skips: skip non-finite steps, and raise after this many in a row.
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
+        restart_on_mismatch: load another clipper's checkpoint, and start anew what doesn't fit.
 
     Example:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -67,7 +77,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         clipping: GradientClipping | optax.GradientTransformation = GradientClipping.NONE,
         max_gradient: float = 0.1,
         norm_type: float | str = 2.0,
@@ -80,13 +90,24 @@ class GradientClippingOptimizer(OptimizerWrapper):
         skip_above: Limit | None = None,
         max_consecutive_skips: int | None = None,
         log_every: int | None = None,
+        restart_on_mismatch: bool = False,
     ) -> None:
-        super().__init__(optimizer)
-        every = log_interval("log_every", log_every)
+        is_list = isinstance(optimizer, list | tuple)
+        inner: Any = Several(optimizer) if is_list else optimizer  # type: ignore[arg-type]
+        self._parts: list[Any] = inner.optimizers if is_list else [inner]
+        check_wrappable(self._parts[0])
+        super().__init__(inner)
         self._limit = as_limit("max_gradient", max_gradient)
         self._mode = None if isinstance(clipping, optax.GradientTransformation) else _mode(clipping)
         if self._mode is None and (max_gradient, norm_type) != (0.1, 2.0):
             raise ValueError("max_gradient and norm_type don't apply: set them in `clipping`.")
+        forgotten = "max_gradient" in self._arguments and not self._arguments & {1, "clipping"}
+        if forgotten and self._mode is GradientClipping.NONE:
+            warnings.warn(
+                "max_gradient is given without `clipping`, which is NONE, so nothing is clipped. "
+                "Pass clipping=GradientClipping.NORM.",
+                stacklevel=2,
+            )
         if param_to_pgs and not enable_global_grad_clip:
             warnings.warn(
                 "param_to_pgs is ignored without enable_global_grad_clip=True, so each rank clips "
@@ -94,32 +115,51 @@ class GradientClippingOptimizer(OptimizerWrapper):
                 stacklevel=2,
             )
             param_to_pgs = {parameter: [] for parameter in param_to_pgs}
-        if max_consecutive_skips is not None:
-            check_size("max_consecutive_skips", max_consecutive_skips, 1)
-        if skip_above is None and (skip_nonfinite or max_consecutive_skips is not None):
-            skip_above = torch.inf
+        tx = clipping if self._mode is None else _preset(self._mode, self._limit, norm_type)
+        groups = Groups(param_to_pgs, pipeline_group)
+        settings = Settings.of(tx, groups, log_every, restart_on_mismatch)
+        settings = settings.skipping(skip_nonfinite, skip_above, max_consecutive_skips)
         # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
-        self._has_history = self._mode is None or skip_above is not None
-        watched = track_grad_norm or every > 0 or self._mode is GradientClipping.NORM
-        settings = Settings(
-            clipping if self._mode is None else _preset(self._mode, self._limit, norm_type),
-            Groups(param_to_pgs, pipeline_group),
-            every,
-            skip_rule=None if skip_above is None else as_rule("skip_above", skip_above),
-            max_skips=max_consecutive_skips,
-            measures=self._has_history or watched,
-            steps=True,
-        )
-        self._bound = Binding(optimizer_parameters(optimizer), settings)
-        self._fused = Fused([optimizer])
-        self._loss_scale: Tensor | None = None
+        self._has_history = self._mode is None or settings.skip_rule is not None
+        watched = track_grad_norm or settings.log_every > 0 or self._mode is GradientClipping.NORM
+        settings = replace(settings, measures=self._has_history or watched)
+        self._bound = Binding(named := optimizer_parameters(inner), settings)
+        self._steps, self._fused = list(map(Step, self._parts)), Fused(self._parts)
         self._last_norm: Tensor | None = None
-        self._early: _Early | None = None
+        self._loss_scale: Tensor | None = None
+        self._early: tuple[Tensor, bool] | None = None  # what clip_grad_norm_ left, and its verdict
+        self._entry = None
+        if self._has_history and is_keyed(inner):
+            self._entry = _carrier.KeyedEntry(self._binding, inner)
+        if settings.measures or self._mode is GradientClipping.VALUE:
+            warn_of_updates_in_backward(inner, named)
+
+    @property
+    def param_groups(self) -> Any:
+        groups = self._optimizer.param_groups
+        # A flattened distributed checkpoint restores only the keys that the live groups have.
+        if self._has_history and self._entry is None and groups:
+            groups[0].setdefault(_carrier.KEY, None)
+        return groups
+
+    @param_groups.setter
+    def param_groups(self, groups: Any) -> None:
+        self._optimizer.param_groups = groups
 
     @property
     def last_total_grad_norm(self) -> Tensor | None:
         """The last step's unscaled norm before clipping, or None if none was measured."""
         return self._last_norm
+
+    @torch.compiler.disable
+    def compute_total_grad_norm(self) -> tuple[Tensor, list[Tensor]]:
+        """The norm, and this rank's gradients that aren't empty, shards first. Nothing changes."""
+        binding = self._binding()
+        shards = binding.settings.groups.shards_of
+        kinds = [*dict.fromkeys(filter(None, (shards.get(id(p)) for p in binding.parameters))), ()]
+        ordered = sorted(binding.parameters, key=lambda p: kinds.index(shards.get(id(p), ())))
+        grads = [plain(p.grad) for p in ordered if p.grad is not None]
+        return binding.norm(), [grad for grad in grads if grad.numel()]
 
     @torch.compiler.disable
     def clip_grad_norm_(self) -> Tensor:
@@ -128,7 +168,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         If the gradients then stay as they are, `step` doesn't clip them again.
         """
         self._last_norm, go_on = self._binding().clip_(Fused([]))
-        self._early, self._loss_scale = _Early(self._bound.parameters, go_on), None
+        self._early, self._loss_scale = (self._bound.local_norms(), go_on), None
         return self._last_norm
 
     @torch.compiler.disable
@@ -143,24 +183,45 @@ class GradientClippingOptimizer(OptimizerWrapper):
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
         return self._binding().leaf_norms()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Clip and step. A closure's gradients are clipped each time that it is called."""
+    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Clip and step. A closure's gradients are clipped each time that it is called.
+
+        Further arguments go to the inner optimizer's `step`.
+        """
+        first, *others = self._steps
+        clipped: list[list[Tensor | None]] = []
 
         def clipping_closure() -> Any:
-            loss = None if closure is None else closure()
+            loss = None if closure is None else torch.enable_grad()(closure)()
             if not self._clip():
                 raise _Skipped(loss)
+            clipped[:] = [self._foreign_gradients()]
             return loss
 
         try:
-            if closure is not None:
-                return self._optimizer.step(clipping_closure)
-            clipping_closure()
-            return self._optimizer.step()
+            if closure is None or others or first.ignores_closure:
+                loss = clipping_closure()
+                results = [step(None, *args, **kwargs) for step in self._steps]
+                result = results[0] if closure is None else loss
+            else:
+                result = first(clipping_closure, *args, **kwargs)
         except _Skipped as skipped:
             return skipped.args[0]
         finally:
             self._fused.release()
+        if not clipped:
+            raise RuntimeError(
+                "The optimizer never called its closure, so it stepped on gradients that were not "
+                "clipped. Run the backward pass yourself, and call step() without a closure."
+            )
+        pairs = zip(self._foreign_gradients(), clipped[0], strict=False)
+        if any(now is not None and now is not then for now, then in pairs):
+            warnings.warn(
+                "The optimizer replaced gradients inside its `step`, after they were clipped. If "
+                "it makes them there, wrap the optimizer that it calls instead.",
+                stacklevel=3,
+            )
+        return result
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._binding().check_can_grow()
@@ -170,55 +231,58 @@ class GradientClippingOptimizer(OptimizerWrapper):
     def _clip(self) -> bool:
         """Whether to go on with the step."""
         binding, early, self._early = self._binding(), self._early, None
-        parameters, scale, found_inf = binding.parameters, *map(vars(self).get, _SCALER_ATTRIBUTES)
+        scale, found_inf = scaler_findings(self, self._parts)
         # One rank may have no gradients to see a change in, yet must join the others' collectives.
-        if early is not None and all(binding.peers().exchange(early.covers(parameters)).values()):
+        if early is not None and all(
+            binding.peers().exchange(binding.has_norms(early[0])).values()
+        ):
             if scale is not None:
                 raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
-            return early.go_on and not found_inf
+            return early[1] and not found_inf
         self._last_norm = None
-        if all(p.is_meta for p in parameters):
+        if all(p.is_meta for p in binding.parameters):
             return True
-        if found_inf is not None:  # a plain 0 if there are no gradients
-            found_inf = torch.as_tensor(found_inf)
         if binding.agreed_plan().measures or found_inf is not None:
+            if self._may_be_making_state() and binding.norm() == 0:
+                return True
             self._loss_scale = None if scale is None else scale.reshape(()).clone()
             self._last_norm, go_on = binding.clip_(self._fused, self._loss_scale, found_inf)
             return go_on
         if self._mode is GradientClipping.VALUE:
-            clip_grad_value_(parameters, self._limit)
+            clip_grad_value_(binding.parameters, self._limit)
         return True
 
+    def _may_be_making_state(self) -> bool:
+        """Checkpointers step on zeros to make an optimizer's state. No history may learn that."""
+        if self._entry is not None:  # torchrec's init_state
+            return not self._bound.has_stepped
+        rates = (group.get("lr", 1) for group in self._optimizer.param_groups)
+        is_bare = self._has_history and not any(getattr(o, "state", 0) for o in self._parts)
+        return is_bare and not any(rates)
+
+    def _foreign_gradients(self) -> list[Tensor | None]:
+        """The gradients, if an optimizer is one that might replace them."""
+        if all(type(o).__module__.startswith(("torch.optim", "torchrec")) for o in self._parts):
+            return []
+        return [p.grad for p in self._bound.parameters]
+
     def _binding(self) -> Binding:
-        """For the parameters that the optimizer has now: trainers add and swap them."""
-        now = [id(p) for group in self._optimizer.param_groups for p in group["params"]]
-        if now != list(map(id, self._bound.parameters)):
-            self._bound = self._bound.following(optimizer_parameters(self._optimizer))
+        self._bound = self._bound.following_groups(self._optimizer)
         return self._bound
 
     def _save(self) -> dict[str, Any]:
-        saved = self._optimizer.state_dict()
-        return {**saved, STATE_KEY: self._binding().state_dict()} if self._has_history else saved
+        with self._entry.hidden() if self._entry else nullcontext():
+            saved = self._optimizer.state_dict()
+        ours = self._binding().state_dict() if self._has_history else None
+        return _carrier.attach(saved, ours, is_keyed(self))
 
     def _load(self, state_dict: Mapping[str, Any]) -> None:
-        commit = (
-            None if (saved := state_dict.get(STATE_KEY)) is None else self._binding().stage(saved)
-        )
-        self._optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != STATE_KEY})
+        bare, ours = _carrier.detach(state_dict)
+        commit = ours and self._binding().stage(ours)
+        with self._entry.hidden() if self._entry else nullcontext():
+            self._optimizer.load_state_dict(bare)
         if commit:
             commit()
-
-
-class _Early:
-    """The verdict on gradients that were clipped ahead of `step`."""
-
-    def __init__(self, parameters: list[Tensor], go_on: bool) -> None:
-        grads = [p.grad for p in parameters if p.grad is not None]
-        self.go_on, self._seen = go_on, [(weakref.ref(g), g._version) for g in grads]
-
-    def covers(self, parameters: list[Tensor]) -> bool:
-        now = [(id(g), g._version) for p in parameters if (g := p.grad) is not None]
-        return now == [(id(ref()), version) for ref, version in self._seen]
 
 
 class _Skipped(Exception):

@@ -61,12 +61,13 @@ def named_parameters(source: Parameters, stacklevel: int) -> dict[str, Tensor]:
     return named
 
 
-def optimizer_parameters(optimizer: Optimizer) -> dict[str, Tensor]:
-    """Named if the optimizer was given `named_parameters()`, or is one of torchrec's keyed ones."""
+def optimizer_parameters(optimizer: Optimizer, model: nn.Module | None = None) -> dict[str, Tensor]:
+    """Named by the `model`, by the names that the optimizer was given, or by torchrec's keys."""
     keys = getattr(optimizer, "params", None)
     names = {id(p): key for key, p in keys.items()} if isinstance(keys, Mapping) else {}
     for group in optimizer.param_groups:
         names.update(zip(map(id, group["params"]), group.get("param_names", ()), strict=False))
+    names |= {id(p): name for name, p in model.named_parameters()} if model is not None else {}
     tensors = distinct("params", [p for group in optimizer.param_groups for p in group["params"]])
     named = {names.get(id(p), str(i)): p for i, p in enumerate(tensors)}
     if len(named) < len(tensors):  # two models in one optimizer may repeat a name

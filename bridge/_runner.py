@@ -5,6 +5,7 @@ The decision is the core's. This brings it the norms, in one crossing, and carri
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -15,9 +16,9 @@ from jax import Array
 from torch import Tensor
 
 from funclip._base.order import Order
-from funclip._base.parts import Norms
+from funclip._base.parts import Norms, OneGroup
 from funclip._steps.combine import summarize
-from funclip._steps.decide import State, decide
+from funclip._steps.decide import Policy, State, decide
 from funclip._steps.limits import TrustedRule
 from funclip._transforms.clipper import Recipe
 from funclip.bridge._fused import Fused
@@ -29,6 +30,8 @@ from funclip.bridge._memory.crossing import (
 )
 from funclip.bridge._memory.gradients import Gradients
 from funclip.bridge._report import nonfinite_error, skips_error
+
+TORCH_EPS = 1e-6  # what torch adds to the norm before it divides
 
 
 class Answer(NamedTuple):
@@ -165,3 +168,18 @@ def as_norms(table: Array, order: Order) -> Norms:
     if table.ndim == 1:
         return summarize(table, np.zeros(len(table), bool), order)
     return summarize(table[0], table[1] == 1, order)
+
+
+@lru_cache(maxsize=8)
+def stateless_runner(order: Order) -> Runner:
+    """For the drop-ins. The limit is an argument, so that a new one compiles nothing."""
+    given = TrustedRule(lambda _: (), lambda norm, state, params, limit: (limit, state))
+    return Runner(Recipe(Policy(OneGroup(), given, order, TORCH_EPS)))
+
+
+def measure_only(gradients: Gradients, order: Order, error_if_nonfinite: bool = False) -> Tensor:
+    def leave(gradients: Gradients, norms: Vector, outcome: Outcome) -> State:
+        return outcome.state
+
+    runner = stateless_runner(order)
+    return runner.run(gradients, None, error_if_nonfinite=error_if_nonfinite, within=leave).norm

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import torch
 
+from funclip.bridge._inner import is_keyed
+
 
 def _shared(name: str) -> Any:
     # Looked up each time, since load_state_dict replaces these objects.
@@ -16,27 +18,46 @@ def _shared(name: str) -> Any:
     )
 
 
+def _if_it_has(name: str) -> Any:
+    return property(lambda self: getattr(self._optimizer, name, lambda *_, **__: None))
+
+
 @cache
-def _also(cls: type, keyed: Any) -> Any:
-    forwarded = {name: _shared(name) for name in ("post_load_state_dict", "save_param_groups")}
-    return cls if issubclass(cls, keyed) else type(cls.__name__, (cls, keyed), forwarded)
+def _keyed(cls: type) -> Any:
+    """torchrec's containers take only a KeyedOptimizer, so the wrapper of one must be one."""
+    keyed = sys.modules["torchrec.optim.keyed"].KeyedOptimizer
+    members = {name: _shared(name) for name in ("post_load_state_dict", "save_param_groups")}
+    members |= {
+        name: _if_it_has(name) for name in ("set_optimizer_step", "update_hyper_parameters")
+    }
+    members = {name: x for name, x in members.items() if not hasattr(cls, name)}
+    return (
+        cls
+        if issubclass(cls, keyed)
+        else type(cls.__name__, (cls, keyed), {**members, "_plain": cls})
+    )
+
+
+def _blank(cls: Any, keyed: bool) -> Any:
+    return object.__new__(_keyed(cls) if keyed else cls)
 
 
 class OptimizerWrapper(torch.optim.Optimizer):
-    """Shares the inner optimizer's groups and state, and has hooks of its own."""
+    """Shares the inner optimizer's groups, state and attributes, and has hooks of its own."""
 
-    _optimizer: torch.optim.Optimizer
-    param_groups, state, defaults = _shared("param_groups"), _shared("state"), _shared("defaults")
+    _optimizer: Any
+    _arguments: set[int | str]  # the positions and keywords that the caller gave
+    param_groups, state = _shared("param_groups"), _shared("state")
+    defaults: Any = property(
+        lambda self: getattr(self._optimizer, "defaults", {}), _shared("defaults").fset
+    )
 
     def __new__(cls, optimizer: object = None, *args: Any, **kwargs: Any) -> Self:
-        # torchrec's containers take only a KeyedOptimizer, so the wrapper of one must be one.
-        keyed = getattr(sys.modules.get("torchrec.optim.keyed"), "KeyedOptimizer", ())
-        kind: Any = cls
-        return super().__new__(_also(kind, keyed) if isinstance(optimizer, keyed) else cls)
+        self = _blank(cls, is_keyed(optimizer))
+        self._arguments = {*range(1, len(args) + 1), *kwargs}
+        return self
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise TypeError(f"optimizer must be a torch Optimizer, got {type(optimizer).__name__}.")
+    def __init__(self, optimizer: Any) -> None:
         # Unlike __init__, this sets up the hooks without making groups and state anew.
         self.__setstate__({"_optimizer": optimizer})
 
@@ -45,10 +66,18 @@ class OptimizerWrapper(torch.optim.Optimizer):
             raise AttributeError(name)
         return getattr(self._optimizer, name)
 
-    def __getstate__(self) -> dict[str, Any]:
-        raise TypeError(
-            f"A {type(self).__name__} can't be pickled or copied. Use its state_dict()."
-        )
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Schedulers set `step` on us, and a scaler the other two.
+        is_ours = name.startswith("_") or name in ("grad_scale", "found_inf")
+        if is_ours or hasattr(type(self), name) or not hasattr(vars(self).get("_optimizer"), name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._optimizer, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As with torch's optimizers, hooks and a scheduler's patch of `step` are left behind."""
+        state = {k: v for k, v in vars(self).items() if k != "step" and not k.endswith("_hooks")}
+        return _blank, (getattr(type(self), "_plain", type(self)), is_keyed(self)), state
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._optimizer!r})"

@@ -1,43 +1,71 @@
-"""Fine-tune distilgpt2 for a few steps through the bridge, and compare three gradient norms.
+"""Fine-tune distilgpt2 in the Hugging Face Trainer, through a resume and then a bad batch.
 
-It needs `transformers`, and downloads the model (350 MB) from huggingface.co.
+It needs `transformers` and `accelerate`, and downloads the model (350 MB) from huggingface.co.
 """
 
 import argparse
+import tempfile
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import funclip
-from funclip import bridge
+from funclip.bridge.huggingface import ClipCallback
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-parser.add_argument("--steps", type=int, default=5)
+parser.add_argument("--steps", type=int, default=8, help="before the stop; three more follow")
 arguments = parser.parse_args()
 
 torch.manual_seed(0)
-model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
 tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
 tokens = torch.tensor(tokenizer("\n".join(topics.values()), verbose=False).input_ids)
-optimizer = bridge.GradientClippingOptimizer(
-    torch.optim.AdamW(model.named_parameters(), 5e-5, fused=True),
-    funclip.clip_by_global_norm(1.0, track_leaves=True),
-)
+texts = tokens[torch.randint(len(tokens) - 64, (2 * (arguments.steps + 3), 1)) + torch.arange(64)]
+labels = texts.clone()
+labels[-4:-2] = tokenizer.eos_token_id  # the last batch but one is labelled with padding
 
-model.train()
-print("step   loss  norm in float64  funclip's error  torch's error")
-for step in range(1, arguments.steps + 1):
-    batch = tokens[torch.randint(len(tokens) - 64, (2, 1)) + torch.arange(64)]
-    optimizer.zero_grad()
-    loss = model(batch, labels=batch).loss
-    loss.backward()
-    grads = [p.grad for p in model.parameters()]
-    exact = sum(grad.double().square().sum().item() for grad in grads) ** 0.5
-    theirs = torch.nn.utils.get_total_norm(grads).item()
-    optimizer.step()
-    ours = optimizer.metrics()["grad_norm"].item()
-    print(f"{step:4} {loss:6.3f} {exact:16.6f} {ours / exact - 1:16.1e} {theirs / exact - 1:14.1e}")
-print(funclip.leaf_report(optimizer.leaf_norms(), top=3))
+
+class Report(transformers.TrainerCallback):
+    """Prints what funclip logged, and stops the run once it has a checkpoint."""
+
+    def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        if "loss" in (logs := objects["logs"]):
+            print(
+                f"step {state.global_step:3}  loss {logs['loss']:6.3f}"
+                f"  norm {logs['grad_norm']:6.2f}  limit {logs['clip_threshold']:5.2f}"
+                + "  skipped"
+                * int(logs["skipped"])
+            )
+            if logs["skipped"]:
+                print(funclip.leaf_report(clipping.leaf_norms(), top=3))
+
+    def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        control.should_training_stop = True
+
+
+with tempfile.TemporaryDirectory() as folder:
+    for resume in (False, True):
+        print("Resuming, with the history of norms from the checkpoint." if resume else "Starting.")
+        clipping = ClipCallback(
+            funclip.autoclip(50, track_leaves=True), skip_above=funclip.spike_limit(window=8)
+        )
+        settings = TrainingArguments(
+            folder,
+            max_grad_norm=0,  # the callback clips
+            max_steps=arguments.steps + 3,
+            per_device_train_batch_size=2,
+            train_sampling_strategy="sequential",
+            logging_steps=1,
+            save_strategy="no" if resume else "steps",
+            save_steps=arguments.steps,
+            dataloader_pin_memory=False,
+            disable_tqdm=True,
+        )
+        data: Any = [{"input_ids": x, "labels": y} for x, y in zip(texts, labels, strict=True)]
+        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+        trainer = Trainer(model, settings, train_dataset=data, callbacks=[clipping, Report()])
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train(resume_from_checkpoint=resume)

@@ -9,6 +9,7 @@ from contextlib import nullcontext, redirect_stderr
 from datetime import timedelta
 from functools import cache
 
+import jax
 import optax
 import pytest
 import torch
@@ -30,7 +31,9 @@ ORDERS = [2, 1, math.inf, 0, -1]
 NORM, VALUE = bridge.GradientClipping.NORM, bridge.GradientClipping.VALUE
 
 
-def join(store, rank, size):
+def join(store, rank, size, cache):
+    jax.config.update("jax_compilation_cache_dir", f"{cache}/rank-{rank}")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     timeout = timedelta(seconds=60)
@@ -289,13 +292,14 @@ def the_wrapper_agrees_with_torchrec():
         results = []
         for module in (bridge, torchrec):
             shard, copy = holding(mine([3, -7], [2, 5, 1]), [6, 1])
-            keyed = KeyedOptimizerWrapper({"s": shard, "c": copy}, lambda p: torch.optim.SGD(p, 1))
+            keyed = KeyedOptimizerWrapper({"c": copy, "s": shard}, lambda p: torch.optim.SGD(p, 1))
             optimizer = module.GradientClippingOptimizer(
                 keyed, module.GradientClipping.NORM, 2.0, order, True, over_world(shard)
             )
             optimizer.step()
+            measured = optimizer.compute_total_grad_norm()
             results.append(
-                [optimizer.last_total_grad_norm, shard, copy, optimizer.clip_grad_norm_()]
+                [optimizer.last_total_grad_norm, shard, copy, measured, optimizer.clip_grad_norm_()]
             )
         assert_close(*results, atol=1e-6)
 

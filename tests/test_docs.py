@@ -1,7 +1,7 @@
 """Every Python sample in the manual and the docstrings runs."""
 
 import doctest
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import re
@@ -21,6 +21,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [module.name for module in pkgutil.walk_packages(funclip.__path__, "funclip.")]
 
 
+NEEDS = {"funclip.bridge.huggingface": "transformers", "funclip.bridge.lightning": "lightning"}
+
+
 def samples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
@@ -36,11 +39,13 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         exec(compile(sample, page.name, "exec"), names)
 
 
+@pytest.mark.filterwarnings("ignore")  # the trainers warn when imported
 def test_the_samples_in_docstrings_print_what_they_show():
     from funclip import bridge
 
     names = dict(jax=jax, jnp=jnp, optax=optax, torch=torch, funclip=funclip, bridge=bridge)  # noqa: C408
-    results = [doctest.testmod(importlib.import_module(m), extraglobs=names) for m in MODULES]
+    present = [m for m in MODULES if importlib.util.find_spec(NEEDS.get(m, "jax"))]
+    results = [doctest.testmod(importlib.import_module(m), extraglobs=names) for m in present]
     assert sum(result.attempted for result in results) > 0
     assert sum(result.failed for result in results) == 0
 

@@ -1,6 +1,7 @@
 """The process groups that the caller names: who shares each parameter, and the pipeline."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch.distributed as dist
@@ -41,6 +42,15 @@ class Groups:
             listed,
             key=lambda s: (len(s), dist.get_process_group_ranks(s[0]) if len(s) == 1 else []),
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.shards or self.pipeline is not None:
+            raise TypeError("Process groups can't be pickled. Save the state_dict instead.")
+        return Groups, (self._mapping,)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Groups":
+        """The copies of the parameters are split over the same groups."""
+        return Groups({deepcopy(p, memo): x for p, x in self._mapping.items()}, self.pipeline)
 
     @staticmethod
     def of(param_to_pgs: ParamToGroups | None, pipeline_group: Any) -> "Groups":

@@ -1,7 +1,7 @@
 """A limit from a constant, a schedule or a rule, and the factor that meets it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -42,11 +42,23 @@ def as_rule(name: str, limit: Limit, max_ndim: int = 0) -> Rule:
     if callable(limit):
         scheduled = rule(
             lambda _: ScheduleState(jnp.zeros((), jnp.int32)),
-            lambda _, s: (limit(s.schedule_step), ScheduleState(optax.safe_increment(*s))),
+            lambda _, s: (_scheduled(name, limit, *s), ScheduleState(optax.safe_increment(*s))),
         )
         return Rule(*scheduled)  # the caller's function is not to be trusted
-    check_number(name, limit, "zero or more (or a schedule or rule)", lambda x: x >= 0, max_ndim)
-    return rule(lambda _: (), lambda _, state: (limit, state))
+    fixed: Any = np.array(limit.tolist()) if hasattr(limit, "detach") else limit  # type: ignore[union-attr]
+    check_number(name, fixed, "zero or more (or a schedule or rule)", lambda x: x >= 0, max_ndim)
+    return rule(lambda _: (), lambda _, state: (fixed, state))
+
+
+def _scheduled(name: str, schedule: Callable[[Array], ArrayLike], step: Array) -> ArrayLike:
+    try:
+        return schedule(step)
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
+        raise TypeError(
+            f"The schedule for {name} is compiled, so Python can't look at the step. Write "
+            "`jnp.where(step < 10, 1.0, 2.0)` in place of `1.0 if step < 10 else 2.0`, or use one "
+            "of optax's schedules."
+        ) from error
 
 
 def rule(

@@ -146,6 +146,7 @@ def test_a_state_that_does_not_fit_is_refused():
         (saved(funclip.clip_by_leaf_norm(1.0)), "lacks.*rule_state"),
         (saved(tx, count=3), r"\(3,\), where this clipper has torch.float32 \(2,\)"),
         ({**saved(tx), "format": 2}, "format 2"),
+        ({**saved(tx), "format": 3}, "format 3"),
         (mlp().state_dict(), "not the state_dict"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -14,6 +14,10 @@ from funclip import bridge
 shapes = st.lists(st.lists(st.integers(1, 9), max_size=3), min_size=1, max_size=5)
 
 
+def limits(most):
+    return st.floats(0, most, width=32, allow_subnormal=False)  # XLA reads those as zero
+
+
 def twins(shapes, seed):
     generator = torch.Generator().manual_seed(seed)
     grads = [torch.randn(shape, generator=generator) for shape in shapes]
@@ -30,7 +34,7 @@ def test_signatures_begin_with_torchs(name):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@given(shapes=shapes, seed=st.integers(0, 999), limit=st.floats(0, 20), foreach=st.booleans())
+@given(shapes=shapes, seed=st.integers(0, 999), limit=limits(20), foreach=st.booleans())
 @pytest.mark.usefixtures("cpu_route")
 def test_clip_grad_norm_agrees_with_torch(order, shapes, seed, limit, foreach):
     ours, theirs = twins(shapes, seed)
@@ -46,7 +50,7 @@ def test_clip_grad_norm_agrees_with_torch(order, shapes, seed, limit, foreach):
     assert_close(grads_of(ours), grads_of(theirs), rtol=1e-5, atol=1e-37)
 
 
-@given(shapes=shapes, seed=st.integers(0, 999), limit=st.floats(0, 3))
+@given(shapes=shapes, seed=st.integers(0, 999), limit=limits(3))
 @pytest.mark.usefixtures("cpu_route")
 def test_the_other_functions_agree_with_torch(shapes, seed, limit):
     results = []

@@ -2,9 +2,12 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import jax
 import pytest
 import rank_cases as cases
+import rank_stacks as stacks
 from peers import need
+from resuming import DCP_OPTIONS
 
 from funclip.bridge._memory.crossing import Route
 
@@ -13,10 +16,11 @@ from funclip.bridge._memory.crossing import Route
 def world(size, directory):
     """Starts the ranks once, and gives a function that runs a case on all of them."""
     spawn = multiprocessing.get_context("spawn")
+    cache = f"{jax.config.jax_compilation_cache_dir}/of-{size}"
     with ExitStack() as stack:
         ranks = [
             stack.enter_context(
-                ProcessPoolExecutor(1, spawn, cases.join, (directory / "store", r, size))
+                ProcessPoolExecutor(1, spawn, cases.join, (directory / "store", r, size, cache))
             )
             for r in range(size)
         ]
@@ -73,6 +77,13 @@ class TestTwoRanks:
     def test_the_wrapper_agrees_with_torchrec(self, run):
         assert not (failures := run(cases.the_wrapper_agrees_with_torchrec)), failures[0]
 
+    @pytest.mark.usefixtures("torchrec")
+    def test_a_sharded_recommender(self, run):
+        assert not (failures := run(stacks.a_sharded_recommender_is_clipped_and_watched)), failures
+
+    def test_a_deep_copy(self, run):
+        assert not (failures := run(stacks.a_copy_is_split_over_the_same_groups)), failures[0]
+
     def test_accelerate(self, run):
         need("accelerate")
         assert not (failures := run(cases.accelerate_on_two_processes)), failures[0]
@@ -88,3 +99,12 @@ class TestFourRanks:
     @pytest.mark.parametrize("case", [cases.experts_and_several_groups, cases.two_meshes])
     def test_case(self, run, case):
         assert not (failures := run(case)), failures[0]
+
+    def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(self, run, tmp_path):
+        with world(2, tmp_path) as run_on_two:
+            for kind in DCP_OPTIONS:
+                (folder := tmp_path / kind).mkdir()
+                assert not (failures := run_on_two(stacks.train_and_save, kind, folder)), failures[
+                    0
+                ]
+                assert not (failures := run(stacks.resume, kind, folder)), failures[0]

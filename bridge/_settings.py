@@ -1,0 +1,51 @@
+"""What a user chose for a `Clipper`, a wrapper or a callback."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import cloudpickle
+import optax
+
+from funclip._base.checks import check_size
+from funclip._observe.log_lines import log_interval
+from funclip._steps.limits import Limit, Rule, as_rule
+from funclip.bridge._ranks.groups import Groups
+
+
+@dataclass(frozen=True)
+class Settings:
+    transformation: optax.GradientTransformation
+    groups: Groups
+    log_every: int
+    restart_on_mismatch: bool
+    error_if_nonfinite: bool = False
+    skip_rule: Rule | None = None
+    max_skips: int | None = None
+    measures: bool = True
+    steps: bool = False  # whether an optimizer's step follows, which a verdict can stop
+
+    @classmethod
+    def of(cls, transformation: Any, groups: Groups, log_every: int | None, restart: bool) -> Self:
+        if not isinstance(transformation, optax.GradientTransformation):
+            raise TypeError(
+                "transformation must be an optax transformation, such as "
+                f"funclip.clip_by_global_norm(1.0), got {transformation!r}."
+            )
+        return cls(transformation, groups, log_interval("log_every", log_every), restart)
+
+    def skipping(self, nonfinite: bool, above: Limit | None, max_skips: int | None) -> Self:
+        if max_skips is not None:
+            check_size("max_consecutive_skips", max_skips, 1)
+        if above is None and (nonfinite or max_skips is not None):
+            above = float("inf")
+        rule = None if above is None else as_rule("skip_above", above)
+        return replace(self, skip_rule=rule, max_skips=max_skips, steps=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Transformations are closures, which plain pickle refuses."""
+        functions = {"transformation": self.transformation, "skip_rule": self.skip_rule}
+        return vars(self) | {name: cloudpickle.dumps(x) for name, x in functions.items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        functions = {x: cloudpickle.loads(state[x]) for x in ("transformation", "skip_rule")}
+        vars(self).update(state | functions)

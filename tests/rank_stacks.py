@@ -1,0 +1,127 @@
+"""Training stacks on every rank of a real gloo group. `test_ranks.py` starts them."""
+
+import copy
+import io
+import pickle
+import warnings
+from contextlib import redirect_stderr
+
+import pytest
+import torch
+import torch.distributed as dist
+from oracles import assert_close, true_norm
+from rank_cases import mine, parallel, whole
+from resuming import END, STOP, load_distributed, save_distributed, train, wrapped
+from tensors import holding, mlp
+
+import funclip
+from funclip import bridge
+
+
+def two_optimizers(model):
+    return wrapped(
+        [
+            torch.optim.AdamW(model[0].parameters(), 0.01, eps=0.1),
+            torch.optim.SGD(model[2].parameters(), 0.01, momentum=0.9),
+        ]
+    )
+
+
+def train_and_save(kind, folder):
+    model = parallel("fsdp2")
+    train(model, optimizer := two_optimizers(model), 0, STOP)
+    save_distributed(model, optimizer, kind, folder)
+    dist.barrier()
+
+
+def resume(kind, folder):
+    model, twin = parallel("fsdp2"), mlp()
+    load_distributed(model, optimizer := two_optimizers(model), kind, folder)
+    weights = [whole(p) for p in train(model, optimizer, STOP, END)]
+    assert_close(weights, train(twin, two_optimizers(twin), 0, END), rtol=1e-4, atol=1e-6)
+
+
+def sharded_recommender():
+    """A table that all ranks copy, one that rank 0 holds, and one with a fused optimizer."""
+    import torchrec
+    from torchrec.distributed import DistributedModelParallel, sharding_plan
+    from torchrec.distributed.types import ShardingPlan
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            tables = [
+                torchrec.EmbeddingBagConfig(8, 4, name, feature_names=[name])
+                for name in ("copied", "held", "fused")
+            ]
+            self.bags = torchrec.EmbeddingBagCollection(tables, device=torch.device("meta"))
+            self.head = torch.nn.Linear(12, 1)
+
+        def forward(self, features):
+            return self.head(self.bags(features).values()).square().sum() * 100
+
+    torch.manual_seed(0)
+    model = Model()
+    placements = {
+        "copied": sharding_plan.data_parallel(),
+        "held": sharding_plan.table_wise(0, compute_kernel="dense"),
+        "fused": sharding_plan.table_wise(1, compute_kernel="fused"),
+    }
+    plan = sharding_plan.construct_module_sharding_plan(
+        model.bags, placements, local_size=2, device_type="cpu"
+    )
+    cpu = torch.device("cpu")
+    features = torchrec.KeyedJaggedTensor(
+        list(placements),
+        torch.tensor(mine([1, 1, 2, 3, 4, 4], [1, 5, 2, 2, 6, 7])),
+        lengths=torch.ones(6, dtype=torch.int32),
+    )
+    return DistributedModelParallel(model, device=cpu, plan=ShardingPlan({"bags": plan})), features
+
+
+def a_sharded_recommender_is_clipped_and_watched():
+    with warnings.catch_warnings(action="ignore"):
+        from torchrec.optim import CombinedOptimizer, KeyedOptimizerWrapper
+        from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+        model, features = sharded_recommender()
+    named = dict(in_backward_optimizer_filter(model.named_parameters()))
+    dense = KeyedOptimizerWrapper(dict(named), lambda params: torch.optim.SGD(params, 1.0))
+    held = named["bags.embedding_bags.held.weight"]
+    assert held.numel() == mine(32, 0)
+    groups = {held: [dist.group.WORLD]}
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        optimizer = bridge.GradientClippingOptimizer(
+            CombinedOptimizer([model.fused_optimizer, dense]),
+            funclip.clip_by_global_norm(1.0),
+            enable_global_grad_clip=True,
+            param_to_pgs=groups,
+        )
+    assert ["fused.weight" in str(warning.message) for warning in caught] == mine([], [True])
+
+    with redirect_stderr(io.StringIO()) as stderr, bridge.monitor_embeddings(model, every=1):
+        model(features).backward()
+    lines = [line for line in stderr.getvalue().splitlines() if "TBE_DEBUG" in line]
+    assert len(lines) == 2, stderr.getvalue()  # the copied table, and this rank's sharded one
+    assert f"total num indices 4 num unique indices {mine(2, 3)}" in "".join(lines)
+
+    before = {name: (p.detach().clone(), p.grad.clone()) for name, p in named.items() if p.numel()}
+    everyones = [None, None]
+    dist.all_gather_object(everyones, {name: grad for name, (_, grad) in before.items()})
+    expected = true_norm(everyones[0] | everyones[1])
+    assert expected > 10
+    optimizer.step()
+    assert_close(optimizer.last_total_grad_norm, expected)
+    for name, (weight, grad) in before.items():
+        assert_close(named[name].as_subclass(torch.Tensor), weight - grad / expected, 1e-5, 1e-7)
+    optimizer.load_state_dict(optimizer.state_dict())
+
+
+def a_copy_is_split_over_the_same_groups():
+    params = holding(mine([3], [4]))
+    clipper = bridge.Clipper(params, funclip.adagc(), param_to_pgs={params[0]: [dist.group.WORLD]})
+    twins, twin = copy.deepcopy((params, clipper))
+    twins[0].grad = params[0].grad.clone()
+    assert twin() == 5
+    with pytest.raises(TypeError, match="Process groups"):
+        pickle.dumps(clipper)

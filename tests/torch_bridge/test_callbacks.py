@@ -1,0 +1,170 @@
+"""The callbacks in real trainers, against the trainers' own clipping and against the wrapper."""
+
+import math
+
+import pytest
+import torch
+from oracles import assert_close
+from peers import need
+from resuming import END, STOP, loss_at, wrapped
+from tensors import mlp
+
+import funclip
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # the trainers have much to say about a CPU
+FIXED = funclip.clip_by_global_norm(0.5, track_leaves=True)
+ADAPTIVE = funclip.autoclip(50, window=8)
+
+
+def hide_gradients(model):
+    for p in model.parameters():
+        p.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    return model
+
+
+class Regression(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+
+    def forward(self, labels):
+        return {"loss": loss_at(lambda x: self.net(x).float(), int(labels[0]))}
+
+
+def hugging_face(folder, tx=None, options=None, *, model=None, resume=None, fp16=False, **settings):
+    transformers = need("transformers")
+    callbacks = [need("funclip.bridge.huggingface").ClipCallback(tx, **options or {})] if tx else []
+    defaults = {"max_grad_norm": 0, "report_to": "none", "weight_decay": 0.1, "adam_epsilon": 0.1}
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=END,
+        learning_rate=0.01,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=2,
+        train_sampling_strategy="sequential",
+        logging_steps=1,
+        save_steps=STOP,
+        use_cpu=True,
+        disable_tqdm=True,
+        **defaults | settings,
+    )
+    data = [{"labels": step // 2} for step in range(2 * END)]
+    trainer = transformers.Trainer(
+        model or Regression(), arguments, train_dataset=data, callbacks=callbacks
+    )
+    if fp16:  # Accelerate sets these only on an accelerator
+        accelerator = trainer.accelerator
+        accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu", 1024.0), True
+        accelerator.state._shared_state["_mixed_precision"] = "fp16"
+    try:
+        trainer.train(resume_from_checkpoint=resume)
+    finally:
+        trainer.accelerator.state._reset_state(True)
+    logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    return list(trainer.model.parameters()), logs, trainer, *callbacks
+
+
+@pytest.mark.parametrize("precision", [{}, {"bf16": True}, {"fp16": True}], ids=str)
+def test_the_trainer_gets_the_weights_of_its_own_clipping(tmp_path, precision):
+    weights, logs, *_, callback = hugging_face(tmp_path / "a", FIXED, **precision)
+    expected, their_logs, trainer = hugging_face(tmp_path / "b", max_grad_norm=0.5, **precision)
+    assert_close(weights, expected, 1e-4, 1e-5)
+    ours, theirs = ([x["grad_norm"] for x in found] for found in (logs, their_logs))
+    overflows = [not math.isfinite(norm) for norm in theirs]
+    assert any(overflows) == ("fp16" in precision)
+    assert [entry["skipped"] for entry in logs] == overflows
+    assert_close(*([x for x in norms if math.isfinite(x)] for norms in (ours, theirs)), 1e-3)
+    assert set(callback.leaf_norms()) == set(dict(trainer.model.named_parameters()))
+
+
+def test_the_trainer_measures_nothing_and_tensorboard_has_our_metrics(tmp_path, monkeypatch):
+    monkeypatch.delattr(torch.nn.utils, "clip_grad_norm_")
+    _, logs, trainer, _ = hugging_face(tmp_path, FIXED, report_to="tensorboard")
+    events = need("tensorboard.backend.event_processing.event_accumulator")
+    read = events.EventAccumulator(str(next(tmp_path.glob("**/events.*")))).Reload()
+    for name in ("grad_norm", "clip_scale"):
+        assert_close([x.value for x in read.Scalars(f"train/{name}")], [x[name] for x in logs])
+    assert not {"log", "_get_grad_norm"} & {
+        k for k, x in vars(trainer).items() if not hasattr(x, "__self__")
+    }
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_above": funclip.spike_limit(4, 20)}])
+def test_the_trainer_resumes_and_meets_a_spike(tmp_path, options):
+    weights, logs, *_ = hugging_face(tmp_path / "a", ADAPTIVE, options)
+    checkpoint = str(tmp_path / "a" / f"checkpoint-{STOP}")
+    assert_close(hugging_face(tmp_path / "b", ADAPTIVE, options, resume=checkpoint)[0], weights, 0)
+    assert logs[6]["clip_scale"] < 0.01
+    assert logs[-1]["skipped_total"] == len(options)
+
+
+def test_the_trainer_refuses_what_would_protect_nothing(tmp_path):
+    with pytest.raises(ValueError, match="max_grad_norm=0"):
+        hugging_face(tmp_path, FIXED, max_grad_norm=1.0)
+    with pytest.raises(RuntimeError, match="keeps the gradients to itself"):
+        hugging_face(tmp_path, FIXED, model=hide_gradients(Regression()))
+
+
+def fit(folder, tx=None, options=None, *, model=None, resume=None, **settings):
+    lightning = need("lightning.pytorch")
+    callbacks = [need("funclip.bridge.lightning").ClipCallback(tx, **options or {})] if tx else []
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_steps=END,
+        callbacks=callbacks,
+        logger=lightning.loggers.CSVLogger(folder),
+        log_every_n_steps=1,
+        default_root_dir=folder,
+        enable_progress_bar=False,
+        **{"accumulate_grad_batches": 2} | settings,
+    )
+    model = model or need("lightning_model").Model()
+    trainer.fit(model, torch.utils.data.DataLoader(range(4 * STOP)), ckpt_path=resume)
+    return list(model.parameters()), *callbacks[:1]
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed", "16-mixed, fused"])
+def test_lightning_gets_the_weights_of_its_own_clipping(tmp_path, precision):
+    def settings():
+        if not precision.startswith("16"):
+            return {"precision": precision}
+        plugins, scaler = need("lightning.pytorch").plugins, torch.amp.GradScaler("cpu", 1024.0)
+        return {"plugins": [plugins.MixedPrecision("16-mixed", "cpu", scaler)]}
+
+    model = need("lightning_model").Model(fused="fused" in precision)
+    weights, callback = fit(tmp_path / "a", FIXED, model=model, **settings())
+    assert_close(weights, fit(tmp_path / "b", gradient_clip_val=0.5, **settings())[0], 1e-4, 1e-5)
+    logged = need("pandas").read_csv(next(tmp_path.glob("a/**/metrics.csv"))).iloc[-1]
+    assert_close([logged["clipped_grad_norm"], logged["skipped_total"]], [0.5, precision[0] == "1"])
+    assert "net.0.weight" in callback.leaf_norms()
+
+
+@pytest.mark.parametrize("way", ["callback", "wrapper"])
+def test_lightning_resumes_and_meets_a_spike(tmp_path, way):
+    def run(folder, **settings):
+        settings["accumulate_grad_batches"] = 1  # Lightning itself would resume out of step
+        model = need("lightning_model").Model(wrapped if way == "wrapper" else None)
+        return fit(
+            tmp_path / folder, ADAPTIVE if way == "callback" else None, model=model, **settings
+        )[0]
+
+    run("a", max_epochs=1, limit_train_batches=STOP)
+    assert_close(run("b", resume=next(tmp_path.glob("a/**/*.ckpt"))), run("c"), 0)
+
+
+def test_lightning_skips_as_the_wrapper_does_under_ddp_spawn(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    options, make = {"skip_above": 1000.0}, need("lightning_model").Model
+    weights, _ = fit(tmp_path / "a", ADAPTIVE, options, strategy="ddp_spawn", devices=2)
+    model = make(lambda inner: wrapped(inner, **options))
+    assert_close(weights, fit(tmp_path / "b", model=model)[0], 1e-5, 1e-7)
+
+
+def test_lightning_refuses_what_would_protect_nothing(tmp_path):
+    make = need("lightning_model").Model
+    with pytest.raises(ValueError, match="gradient_clip_val"):
+        fit(tmp_path, FIXED, gradient_clip_val=1.0)
+    with pytest.raises(ValueError, match="clips already"):
+        fit(tmp_path, FIXED, model=make(wrapped))
+    with pytest.raises(RuntimeError, match="keeps the gradients to itself"):
+        fit(tmp_path, FIXED, model=hide_gradients(make()))
