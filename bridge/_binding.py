@@ -1,8 +1,10 @@
 """A transformation and its state, bound to named parameters, for `Clipper` and the wrapper."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import jax
@@ -95,13 +97,12 @@ class Binding:
 
     def following_groups(self, optimizer: Any, model: nn.Module | None = None) -> "Binding":
         """For the parameters that an optimizer has now: trainers add and swap them."""
-        now = [id(p) for group in optimizer.param_groups for p in group["params"]]
-        same = now == list(map(id, self.parameters))
-        return self if same else self.following(optimizer_parameters(optimizer, model))
+        now = list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+        return self if self._holds(now) else self.following(optimizer_parameters(optimizer, model))
 
     def following(self, named: Mapping[str, Tensor]) -> "Binding":
         """The binding for these parameters, which may have been replaced or added to."""
-        if list(map(id, named.values())) == list(map(id, self.parameters)):
+        if self._holds(named.values()):
             return self
         if len(named) != len(self.parameters):
             self.check_can_grow()
@@ -113,6 +114,11 @@ class Binding:
         kept = kept._replace(leaf_grad_norms=fresh.leaf_grad_norms, leaf_ids=fresh.leaf_ids)
         new._restore(self.state._replace(clip_state=kept), self.general and self.general.state)
         return new
+
+    def _holds(self, parameters: Collection[Tensor]) -> bool:
+        return len(parameters) == len(self.parameters) and all(
+            map(is_, parameters, self.parameters)
+        )
 
     def check_can_grow(self) -> None:
         by_part = self.runner.policy.grouping.tells_parts_apart

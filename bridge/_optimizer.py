@@ -128,7 +128,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         self._last_norm: Tensor | None = None
         self._loss_scale: Tensor | None = None
         self._early: tuple[Tensor, bool] | None = None  # what clip_grad_norm_ left, and its verdict
-        self._entry = None
+        self._entry, self._has_checked = None, False
         if self._has_history and is_keyed(inner):
             self._entry = _carrier.KeyedEntry(self._binding, inner)
         if settings.measures or self._mode is GradientClipping.VALUE:
@@ -195,7 +195,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
             loss = None if closure is None else torch.enable_grad()(closure)()
             if not self._clip():
                 raise _Skipped(loss)
-            clipped[:] = [self._foreign_gradients()]
+            clipped[:] = [self._watched_gradients()]
             return loss
 
         try:
@@ -214,7 +214,8 @@ class GradientClippingOptimizer(OptimizerWrapper):
                 "The optimizer never called its closure, so it stepped on gradients that were not "
                 "clipped. Run the backward pass yourself, and call step() without a closure."
             )
-        pairs = zip(self._foreign_gradients(), clipped[0], strict=False)
+        pairs = zip(self._watched_gradients(), clipped[0], strict=False)
+        self._has_checked = True
         if any(now is not None and now is not then for now, then in pairs):
             warnings.warn(
                 "The optimizer replaced gradients inside its `step`, after they were clipped. If "
@@ -260,11 +261,11 @@ class GradientClippingOptimizer(OptimizerWrapper):
         is_bare = self._has_history and not any(getattr(o, "state", 0) for o in self._parts)
         return is_bare and not any(rates)
 
-    def _foreign_gradients(self) -> list[Tensor | None]:
-        """The gradients, if an optimizer is one that might replace them."""
-        if all(type(o).__module__.startswith(("torch.optim", "torchrec")) for o in self._parts):
-            return []
-        return [p.grad for p in self._bound.parameters]
+    def _watched_gradients(self) -> list[Tensor | None]:
+        """The gradients, to see if the optimizer replaces them. One that does will at once."""
+        # torchrec's tables make a new view each time that they are asked.
+        parameters = () if self._has_checked else self._bound.parameters
+        return [p.grad for p in parameters if type(p).grad is Tensor.grad]
 
     def _binding(self) -> Binding:
         self._bound = self._bound.following_groups(self._optimizer)

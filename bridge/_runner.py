@@ -165,6 +165,9 @@ class Runner:
 
 def as_norms(table: Array, order: Order) -> Norms:
     """From what `Gradients.norms` gives."""
+    if table.shape == (1,):  # the usual call, where each of XLA's kernels counts
+        norm = jnp.where(table < 0, 0, table)
+        return Norms(norm[0], norm, jnp.zeros_like(norm[0]), norm[0])
     if table.ndim == 1:
         return summarize(table, np.zeros(len(table), bool), order)
     return summarize(table[0], table[1] == 1, order)

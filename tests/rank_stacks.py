@@ -97,7 +97,7 @@ def a_sharded_recommender_is_clipped_and_watched():
             enable_global_grad_clip=True,
             param_to_pgs=groups,
         )
-    assert ["fused.weight" in str(warning.message) for warning in caught] == mine([], [True])
+    assert ["fused.weight" in str(warning.message) for warning in caught] == [True]
 
     with redirect_stderr(io.StringIO()) as stderr, bridge.monitor_embeddings(model, every=1):
         model(features).backward()
