@@ -174,8 +174,12 @@ class Binding:
         optimizer: Fused | None = None,
         scale: Tensor | None = None,
         found_inf: Tensor | None = None,
+        ignore_zero: bool = False,
     ) -> tuple[Tensor, bool]:
-        """The unscaled norm, and whether to step. `scale` and `found_inf` are a GradScaler's."""
+        """The unscaled norm, and whether to step. `scale` and `found_inf` are a GradScaler's.
+
+        With `ignore_zero`, a step whose norm is zero moves no state.
+        """
         check_not_traced()
         settings = self.settings
         stops = settings.error_if_nonfinite + 2 * (settings.max_skips or 0)
@@ -193,6 +197,7 @@ class Binding:
         if gradients.device != self.device:  # the model has moved
             self.device = gradients.device
             self._restore(self.state, self.general and self.general.state)
+        inner = self.general and self.general.state
         outcome = self.runner.run(
             gradients,
             self.state,
@@ -205,6 +210,9 @@ class Binding:
             optimizer=optimizer,
             within=self.within,
         )
+        if ignore_zero and outcome.norm == 0:
+            self._restore(self.state, inner)
+            return outcome.norm, True
         self.state, self.has_stepped = outcome.state, True
         if outcome.error is not None:
             raise outcome.error

@@ -244,10 +244,9 @@ class GradientClippingOptimizer(OptimizerWrapper):
         if all(p.is_meta for p in binding.parameters):
             return True
         if binding.agreed_plan().measures or found_inf is not None:
-            if self._may_be_making_state() and binding.norm() == 0:
-                return True
             self._loss_scale = None if scale is None else scale.reshape(()).clone()
-            self._last_norm, go_on = binding.clip_(self._fused, self._loss_scale, found_inf)
+            findings = self._loss_scale, found_inf, self._may_be_making_state()
+            self._last_norm, go_on = binding.clip_(self._fused, *findings)
             return go_on
         if self._mode is GradientClipping.VALUE:
             clip_grad_value_(binding.parameters, self._limit)
@@ -257,9 +256,9 @@ class GradientClippingOptimizer(OptimizerWrapper):
         """Checkpointers step on zeros to make an optimizer's state. No history may learn that."""
         if self._entry is not None:  # torchrec's init_state
             return not self._bound.has_stepped
+        # torch.distributed.checkpoint sets every rate to zero, on the host.
         rates = (group.get("lr", 1) for group in self._optimizer.param_groups)
-        is_bare = self._has_history and not any(getattr(o, "state", 0) for o in self._parts)
-        return is_bare and not any(rates)
+        return self._has_history and all(getattr(x, "is_cpu", True) and x == 0 for x in rates)
 
     def _watched_gradients(self) -> list[Tensor | None]:
         """The gradients, to see if the optimizer replaces them. One that does will at once."""

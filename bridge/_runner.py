@@ -22,12 +22,7 @@ from funclip._steps.decide import Policy, State, decide
 from funclip._steps.limits import TrustedRule
 from funclip._transforms.clipper import Recipe
 from funclip.bridge._fused import Fused
-from funclip.bridge._memory.crossing import (
-    Vector,
-    ask,
-    check_not_capturing,
-    running_on,
-)
+from funclip.bridge._memory.crossing import Vector, ask, check_not_capturing, running_on
 from funclip.bridge._memory.gradients import Gradients
 from funclip.bridge._report import nonfinite_error, skips_error
 
@@ -70,8 +65,8 @@ Within = Callable[[Gradients, Vector, Outcome], State]
 class Runner:
     """Runs a recipe on torch's gradients. Of all pipeline stages' leaves, those here are `mine`."""
 
-    def __init__(self, recipe: Recipe, mine: slice = slice(None)) -> None:
-        self.recipe, self.policy, self.mine = recipe, recipe.policy, mine
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.policy, self.mine = recipe, recipe.policy, slice(None)
         self.program = jax.jit(self._decide)
 
     def run(
@@ -125,13 +120,10 @@ class Runner:
             if seen.skipped:
                 with running_on(device, gradients.wide):
                     streak = int(state.skip_state.skipped_streak) if max_skips else 0
-                stuck = streak >= (max_skips or math.inf)
-                error = (
-                    skips_error(streak, seen.norm, gradients, policy.order, names)
-                    if stuck
-                    else None
-                )
-                outcome = outcome._replace(go_on=False, error=error)
+                outcome = outcome._replace(go_on=False)
+                if max_skips and streak >= max_skips:
+                    error = skips_error(streak, seen.norm, gradients, policy.order, names)
+                    outcome = outcome._replace(error=error)
 
         factor = outcome.factor
         if within is not None:

@@ -97,7 +97,10 @@ def a_sharded_recommender_is_clipped_and_watched():
             enable_global_grad_clip=True,
             param_to_pgs=groups,
         )
-    assert ["fused.weight" in str(warning.message) for warning in caught] == [True]
+    ours = [str(warning.message) for warning in caught if "backward pass" in str(warning.message)]
+    assert ["['bags.embedding_bags.fused.weight']" in text for text in ours] == mine([], [True]), (
+        ours
+    )
 
     with redirect_stderr(io.StringIO()) as stderr, bridge.monitor_embeddings(model, every=1):
         model(features).backward()
