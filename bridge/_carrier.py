@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from funclip.bridge._checkpoint import from_bytes, to_bytes
-from funclip.bridge._inner import keyed_parts
+from funclip.bridge._inner import is_fused_table, keyed_parts
 
 KEY = "funclip"
 
@@ -39,7 +39,8 @@ class KeyedEntry:
     def __init__(self, binding: Any, optimizer: Any) -> None:
         self.binding = binding  # a function, since the wrapper replaces it
         parts = list(keyed_parts(optimizer))
-        self.host = next((part for part in parts if part.params), parts[0])
+        # Ranks have different tables, but the same dense parameters, and so the same name here.
+        self.host = min(parts, key=lambda part: (is_fused_table(part), not part.params))
         self.parameter = torch.nn.Parameter(requires_grad=False)
         name = f"{next(iter(self.host.params), '')}.__{KEY}"
         if (earlier := self.host.params.get(name)) is not None:  # of a wrapper that came before

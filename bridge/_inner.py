@@ -26,8 +26,8 @@ def check_wrappable(optimizer: Any) -> None:
 
 def warn_of_updates_in_backward(optimizer: Any, named: Mapping[str, Any]) -> None:
     """torchrec's fused tables are updated during the backward pass, and keep no gradient."""
-    fused = getattr(sys.modules.get("torchrec.optim.fused"), "FusedOptimizer", ())
-    names = [n for part in keyed_parts(optimizer) if isinstance(part, fused) for n in part.params]
+    fused = {id(p) for x in keyed_parts(optimizer) if is_fused_table(x) for p in x.params.values()}
+    names = [name for name, p in optimizer.params.items() if id(p) in fused] if fused else []
     names += [n for n, p in named.items() if hasattr(p, "_in_backward_optimizers")]
     if names := list(dict.fromkeys(names)):
         warnings.warn(
@@ -36,6 +36,11 @@ def warn_of_updates_in_backward(optimizer: Any, named: Mapping[str, Any]) -> Non
             "fused_params, or shard them with the dense kernel.",
             stacklevel=3,
         )
+
+
+def is_fused_table(optimizer: object) -> bool:
+    fused = getattr(sys.modules.get("torchrec.optim.fused"), "FusedOptimizer", ())
+    return isinstance(optimizer, fused)
 
 
 def is_keyed(optimizer: object) -> bool:

@@ -42,7 +42,8 @@ def monitor_embeddings(model: nn.Module, *, every: int | None = None) -> Monitor
     """
     period = monitor_interval(every)
     readers = [(name, m, read) for name, m in _modules(model) if (read := _reader(m))]
-    if not readers:
+    # A rank may hold no shard of any table.
+    if not readers and not any(map(_is_sharded, model.modules())):
         raise ValueError("The model has no nn.Embedding, nn.EmbeddingBag or FBGEMM module.")
     hooks = [
         module.register_forward_pre_hook(_hook(name, read, period), with_kwargs=True)
@@ -51,20 +52,18 @@ def monitor_embeddings(model: nn.Module, *, every: int | None = None) -> Monitor
     return MonitorHandle(hooks)
 
 
-def _modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """As `named_modules`, which torchrec overrides to hide its sharded tables."""
-    seen, waiting = set(), [("", root)]
-    while waiting:
-        name, module = waiting.pop()
-        if module in seen:
-            continue
-        seen.add(module)
+def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules`, and the tables that torchrec's sharded modules keep out of it."""
+    for name, module in model.named_modules():
         yield name, module
-        lookups = vars(module).get("_lookups", ()) if _is_from("torchrec", module) else ()
-        inside = {f"lookups.{i}": x for i, x in enumerate(lookups)} or module._modules
-        waiting += [(f"{name}.{k}".lstrip("."), x) for k, x in inside.items() if x is not None][
-            ::-1
-        ]
+        for lookup in module._lookups if _is_sharded(module) else ():  # type: ignore[union-attr]
+            for kernel in (x for x in lookup.modules() if hasattr(x, "emb_module")):
+                tables = ",".join(table.name for table in kernel.config.embedding_tables)
+                yield f"{name}.{tables}".lstrip("."), kernel.emb_module
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    return _is_from("torchrec", module) and hasattr(module, "_lookups")
 
 
 def _is_from(package: str, module: nn.Module) -> bool:
@@ -88,8 +87,8 @@ def _reader(module: nn.Module) -> Callable[..., Batch] | None:
         return _bags
     if isinstance(module, nn.Embedding):
         return _look_ups
-    is_batched = _is_from("fbgemm_gpu", module) and hasattr(module, "feature_table_map")
-    return _batched_tables if is_batched else None
+    has_tables = hasattr(module, "feature_table_map") or hasattr(module, "weights_offsets")
+    return _batched_tables if has_tables and _is_from("fbgemm_gpu", module) else None
 
 
 def _look_ups(module: nn.Module, ids: Tensor, *_: Any, **__: Any) -> Batch:
@@ -126,4 +125,6 @@ def _batched_tables(module: Any, *args: Any, **kwargs: Any) -> Batch:
             counts[:, None]
         )
         offsets = torch.cat([offsets[bags.flatten()], offsets[-1:]])
-    return given["indices"], offsets, module.feature_table_map, given.get("per_sample_weights")
+    # A dense module keeps no map, but features share a table if their weights start together.
+    tables = getattr(module, "feature_table_map", None) or module.weights_offsets.tolist()
+    return given["indices"], offsets, tables, given.get("per_sample_weights")

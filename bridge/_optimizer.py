@@ -129,10 +129,10 @@ class GradientClippingOptimizer(OptimizerWrapper):
         self._loss_scale: Tensor | None = None
         self._early: tuple[Tensor, bool] | None = None  # what clip_grad_norm_ left, and its verdict
         self._entry, self._has_checked = None, False
-        if self._has_history and is_keyed(inner):
-            self._entry = _carrier.KeyedEntry(self._binding, inner)
         if settings.measures or self._mode is GradientClipping.VALUE:
             warn_of_updates_in_backward(inner, named)
+        if self._has_history and is_keyed(inner):
+            self._entry = _carrier.KeyedEntry(self._binding, inner)
 
     @property
     def param_groups(self) -> Any:

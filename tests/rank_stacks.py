@@ -105,7 +105,8 @@ def a_sharded_recommender_is_clipped_and_watched():
     with redirect_stderr(io.StringIO()) as stderr, bridge.monitor_embeddings(model, every=1):
         model(features).backward()
     lines = [line for line in stderr.getvalue().splitlines() if "TBE_DEBUG" in line]
-    assert len(lines) == 2, stderr.getvalue()  # the copied table, and this rank's sharded one
+    names = sorted(line.split("'")[1] for line in lines)
+    assert names == ["bags.copied", mine("bags.held", "bags.fused")], stderr.getvalue()
     assert f"total num indices 4 num unique indices {mine(2, 3)}" in "".join(lines)
 
     before = {name: (p.detach().clone(), p.grad.clone()) for name, p in named.items() if p.numel()}
