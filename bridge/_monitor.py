@@ -56,7 +56,7 @@ def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """`named_modules`, and the tables that torchrec's sharded modules keep out of it."""
     for name, module in model.named_modules():
         yield name, module
-        for lookup in module._lookups if _is_sharded(module) else ():  # type: ignore[union-attr]
+        for lookup in module._lookups if _is_sharded(module) else ():
             for kernel in (x for x in lookup.modules() if hasattr(x, "emb_module")):
                 tables = ",".join(table.name for table in kernel.config.embedding_tables)
                 yield f"{name}.{tables}".lstrip("."), kernel.emb_module

@@ -2,9 +2,9 @@
 
 import copy
 import io
+import logging
 import pickle
 import warnings
-from contextlib import redirect_stderr
 
 import pytest
 import torch
@@ -102,11 +102,14 @@ def a_sharded_recommender_is_clipped_and_watched():
         ours
     )
 
-    with redirect_stderr(io.StringIO()) as stderr, bridge.monitor_embeddings(model, every=1):
+    logger, handler = logging.getLogger("funclip"), logging.StreamHandler(log := io.StringIO())
+    logger.addHandler(handler)
+    with bridge.monitor_embeddings(model, every=1):
         model(features).backward()
-    lines = [line for line in stderr.getvalue().splitlines() if "TBE_DEBUG" in line]
-    names = sorted(line.split("'")[1] for line in lines)
-    assert names == ["bags.copied", mine("bags.held", "bags.fused")], stderr.getvalue()
+    logger.removeHandler(handler)
+    lines = [line for line in log.getvalue().splitlines() if "TBE_DEBUG" in line]
+    names = sorted(line.split("'")[1].split("module.")[-1] for line in lines)
+    assert names == ["bags.copied", mine("bags.held", "bags.fused")], log.getvalue()
     assert f"total num indices 4 num unique indices {mine(2, 3)}" in "".join(lines)
 
     before = {name: (p.detach().clone(), p.grad.clone()) for name, p in named.items() if p.numel()}
