@@ -25,7 +25,9 @@ from torch.distributed.checkpoint import DefaultLoadPlanner
 import funclip
 from funclip import bridge
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is disabled", "ignore:TypedStorage"
+)
 SAVED = Path(__file__).parent.parent / "saved"
 
 
