@@ -30,7 +30,8 @@ def detach(saved: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
     if "param_groups" in bare:
         bare["param_groups"] = groups = [dict(group) for group in bare["param_groups"]]
         packed = next(filter(None, [group.pop(KEY, None) for group in groups]), None)
-    return bare, bare.pop(KEY, None) or (packed and from_bytes(packed))
+    ours = bare.pop(KEY, None)
+    return bare, from_bytes(packed) if ours is None and packed else ours
 
 
 class KeyedEntry:

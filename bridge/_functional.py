@@ -11,7 +11,7 @@ from torch import Tensor
 from funclip._base.checks import check_number
 from funclip._base.order import EUCLIDEAN, Order
 from funclip._observe.log_lines import log_interval
-from funclip.bridge._memory.gradients import Gradients, is_dtensor
+from funclip.bridge._memory.gradients import is_dtensor
 from funclip.bridge._operators import check_not_traced, is_traced, operands, operator
 from funclip.bridge._parameters import Tensors, as_list, distinct, parameter_list
 from funclip.bridge._ranks.gradients import gather
@@ -84,10 +84,8 @@ def get_total_norm(
     if is_traced() and not (param_to_pgs or pipeline_group) and (found := operands(tensors, False)):
         return _total_norm([x.detach() for x in found], float(norm_type), error_if_nonfinite)
     order, groups = Order.parse(norm_type), Groups.of(param_to_pgs, pipeline_group)
-    tensors, owners = (
-        distinct("tensors", tensors),
-        {id(p.grad): p for p in param_to_pgs or () if p.is_leaf},
-    )
+    tensors = distinct("tensors", tensors)
+    owners = {id(p.grad): p for p in param_to_pgs or () if p.is_leaf}
     parameters = [owners.get(id(t), t) for t in tensors]
     return _run(parameters, tensors, groups, order, None, error_if_nonfinite)
 
@@ -169,7 +167,7 @@ def _run(
 @torch.no_grad()
 def _clamp(parameters: list[Tensor], grads: list[Tensor] | None, limit: float) -> None:
     check_not_traced()
-    gradients: Gradients = gather(parameters, NO_GROUPS, grads)
+    gradients = gather(parameters, NO_GROUPS, grads)
     gradients.check_real()
     if gradients.shape_only is None:
         gradients.clamp_(limit)

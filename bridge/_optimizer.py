@@ -278,7 +278,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
 
     def _load(self, state_dict: Mapping[str, Any]) -> None:
         bare, ours = _carrier.detach(state_dict)
-        commit = ours and self._binding().stage(ours)
+        commit = None if ours is None else self._binding().stage(ours)
         with self._entry.hidden() if self._entry else nullcontext():
             self._optimizer.load_state_dict(bare)
         if commit:

@@ -74,7 +74,7 @@ def measure(
         if tensors:
             found.append(_norms(tensors, sizes, order, wide, count is None))
             owners += [0] if count is None else slots
-    return _join(found, owners, 1 if count is None else count, order, device)
+    return _join(found, owners, count or 1, order, device)  # a state always has one slot
 
 
 def _norms(

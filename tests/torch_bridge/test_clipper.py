@@ -267,3 +267,8 @@ def test_counters_saturate(wrap):
     )
     clipper()
     assert {int(clipper.state_dict()["state"][name]) for name in counters} == {2**31 - 1}
+
+
+@pytest.mark.parametrize("name", CLIPPERS)
+def test_a_module_without_parameters_has_norm_zero(cpu_route, name):
+    assert bridge.Clipper(torch.nn.Tanh(), make(name, track_leaves=True))() == 0

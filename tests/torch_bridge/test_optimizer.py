@@ -234,3 +234,9 @@ def test_gradients_clipped_ahead_of_the_step_are_judged_and_clipped_once():
     params[0].grad *= 2  # as a further backward would
     optimizer.step()
     assert_close([params, optimizer.last_total_grad_norm], [0.4, 0.2, 2], rtol=1e-5)
+
+
+def test_an_emptied_history_is_refused():
+    optimizer = GradientClippingOptimizer(torch.optim.SGD(holding([1])), adaptive())
+    with pytest.raises(ValueError, match="not the state_dict"):
+        optimizer.load_state_dict({**optimizer.state_dict(), "funclip": {}})
