@@ -17,9 +17,9 @@ SHAPES = transformer(layers=6, vocabulary=16_000)  # 56 million values
 
 
 class Step:
-    def __init__(self, optimizer: optax.GradientTransformation, grads: list[jax.Array]) -> None:
+    def __init__(self, optimizer: optax.GradientTransformation, grads: Any, **extra: Any) -> None:
         def step(params: Any, state: Any, grads: Any) -> Any:
-            updates, state = optimizer.update(grads, state, params)
+            updates, state = optimizer.update(grads, state, params, **extra)
             return optax.apply_updates(params, updates), state
 
         self.grads, params = grads, jax.tree.map(jnp.copy, grads)
@@ -34,9 +34,9 @@ class Step:
         self.carry = jax.block_until_ready(self.compiled(*self.carry, self.grads))
 
 
-def temporaries(program: Any, grads: list[Any]) -> float:
+def temporaries(program: Any, grads: Any) -> float:
     """A compiled program's scratch memory, as a share of the gradients' size."""
-    size = sum(g.size * g.dtype.itemsize for g in grads)
+    size = sum(g.size * g.dtype.itemsize for g in jax.tree.leaves(grads))
     return program.memory_analysis().temp_size_in_bytes / size
 
 
@@ -53,6 +53,32 @@ def guard(device: str) -> Iterator[Row]:
     peer = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), adamw), 100)
     times = in_turn({"ours": Step(ours, grads), "peer": Step(peer, grads)})
     yield versus("float32", times["ours"], times["peer"])
+
+
+def pretraining(device: str) -> Iterator[Row]:
+    """guard with tracked layers, three groups and robust skipping, against AdamW with no clip."""
+    clippers = {
+        "embeddings": funclip.clip_by_global_norm(1.0),
+        "blocks": funclip.adagc(layer_axes=0),
+        "final": funclip.autoclip(),
+    }
+    clipper = funclip.clip_by_group(clippers, {name: name for name in clippers}, track_leaves=True)
+    adamw, robust = optax.adamw(1e-3), funclip.spike_limit(robust=True)
+    ours = funclip.guard(clipper, adamw, skip_above=robust, skip_loss_above=robust)
+    for dtype in (jnp.float32, jnp.bfloat16):
+        flat = gradients(dtype, device)
+        blocks = [jnp.stack(flat[i:-2:12]) for i in range(2, 14)]  # as a scanned model has them
+        grads = {"embeddings": flat[:2], "blocks": blocks, "final": flat[-2:]}
+        step = Step(ours, grads, value=1.0)
+        times = in_turn({"ours": step, "plain": Step(adamw, grads)}, rounds=41)
+        assert not funclip.metrics(step.carry[1])["skipped_total"]
+        yield {
+            "Work": dtype.__name__,
+            "Ours, ms": f"{times['ours']:.1f}",
+            "No clipping, ms": f"{times['plain']:.1f}",
+            "Ratio": f"{times['ours'] / times['plain']:.2f}",
+            "Temporaries": f"{step.temporaries:.0%}",
+        }
 
 
 def compile_time(device: str) -> Iterator[Row]:

@@ -25,6 +25,7 @@ TABLES = {
     "optax": optax_step.speed,
     "compile": optax_step.compile_time,
     "guard": optax_step.guard,
+    "pretraining": optax_step.pretraining,
     "embedding": embedding.speed,
 }
 

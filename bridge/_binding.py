@@ -1,7 +1,7 @@
 """A transformation and its state, bound to named parameters, for `Clipper` and the wrapper."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from operator import is_
@@ -16,13 +16,14 @@ from jax.sharding import PartitionSpec
 from torch import Tensor, nn
 
 from funclip._base.order import EUCLIDEAN
-from funclip._base.states import ClipState, GuardState, states_of
+from funclip._base.states import AnyGuardState, ClipState, groups_of, states_of
 from funclip._base.trees import PyTree
 from funclip._observe.blame import leaf_norms
 from funclip._observe.metrics import metrics, skip_metrics, state_metrics
-from funclip._steps.decide import State
-from funclip._transforms.clipper import Transformation
+from funclip._steps.policy import State
+from funclip._transforms.clipper import Recipe, Transformation
 from funclip._transforms.fixed import clip_by_global_norm
+from funclip._transforms.groups import GroupRecipe
 from funclip._transforms.units import Units
 from funclip.bridge import _checkpoint
 from funclip.bridge._fused import Fused
@@ -31,12 +32,14 @@ from funclip.bridge._memory.crossing import as_tensor, running_on, to_torch
 from funclip.bridge._memory.gradients import Gradients, home_device, is_wide
 from funclip.bridge._operators import check_not_traced
 from funclip.bridge._parameters import optimizer_parameters
+from funclip.bridge._parts import find_parts
 from funclip.bridge._ranks.agreement import Plan, agree
 from funclip.bridge._ranks.gradients import gather
+from funclip.bridge._ranks.loss import mean_loss
 from funclip.bridge._report import log_step
 from funclip.bridge._runner import Runner, measure_only
 from funclip.bridge._settings import Settings
-from funclip.bridge._within import ByUnit, ByValue
+from funclip.bridge._within import ByGroup, ByUnit, ByValue
 
 
 class Binding:
@@ -47,53 +50,87 @@ class Binding:
         tx, groups = settings.transformation, settings.groups
         is_ours = isinstance(tx, Transformation)
         recipe = (tx if is_ours else clip_by_global_norm(np.inf)).recipe
-        if recipe.shard_specs is not None:
-            raise ValueError("shard_specs is for JAX. For torch, use DTensors or param_to_pgs.")
-        # Any specs make the state keep the sharded and the replicated norm.
-        recipe = replace(
-            recipe.with_policy(skip_rule=settings.skip_rule), shard_specs=PartitionSpec()
+        self.parts = find_parts(named, recipe, groups)
+        self._measured, self._part_names = (
+            list(self.parts.measured.values()),
+            list(self.parts.names),
         )
+        self._aside = [p for name, p in named.items() if name not in self.parts.measured]
+        recipe = recipe.with_policy(skip_rule=settings.skip_rule, loss_rule=settings.loss_rule)
+        # Any specs make the state keep the sharded and the replicated norm.
+        self.recipe = recipe = replace(recipe, shard_specs=PartitionSpec())
         self.device = home_device(self.parameters)
-        self.wide = recipe.float64 or is_wide(self.parameters)
+        self.wide = recipe.float64 or is_wide(self._measured)
         self.general = None if is_ours else General(tx, dict(named), groups, self.wide)
-        if self.general and states_of(GuardState, self.general.state):
+        if self.general and states_of(AnyGuardState, self.general.state):
             warnings.warn(
                 "A guard here can only zero the gradients, and the optimizer still steps. To skip, "
                 "give its clipper to GradientClippingOptimizer, with skip_nonfinite or skip_above.",
                 stacklevel=3,
             )
-        by_unit = isinstance(recipe.clip_within, Units)
-        by_leaf = recipe.policy.grouping.tells_parts_apart or recipe.track_leaves or by_unit
-        self.runner = Runner(recipe)
-        self.plan = agreed or Plan(settings.measures, by_leaf, [self.names])
+        policy, by_unit = recipe.policy, isinstance(recipe.clip_within, Units)
+        by_leaf = policy.grouping.tells_parts_apart or recipe.track_leaves or by_unit
+        by_leaf |= bool(policy.groups)
+        self.plan = agreed or Plan(settings.measures, by_leaf, [self.parts.names])
         self._agreed, self.has_stepped = agreed is not None, False
         if by_leaf and (groups.shards or groups.pipeline is not None):
-            self.agreed_plan()  # now, since the state has an entry for every stage's leaves
-        start = sum(map(len, self.plan.stages[: groups.pipeline.rank() if groups.pipeline else 0]))
-        self.runner.mine = slice(start, start + len(named))
-        self.within: General | ByValue | None = self.general
-        if recipe.clip_within is not None:
-            self.within = (ByUnit if by_unit else ByValue)(self.runner)
+            self.agreed_plan()  # now, since the state has an entry for every stage's parts
+        labels = [label for stage in self.plan.stages for label in stage.values()]
+        self.runner = Runner(recipe, labels, self._mine())
+        self.within = self.general or self._within(recipe)
 
         def init() -> State:
-            positions = list(map(str, range(sum(map(len, self.plan.stages)))))
-            clip_state = recipe.init_parts(positions, np.dtype(float if self.wide else "f"))
-            return State(clip_state, recipe.policy.init_skips(clip_state.grad_norm))
+            positions, dtype = (
+                list(map(str, range(len(labels)))),
+                np.dtype(float if self.wide else "f"),
+            )
+            return policy.init_judging(recipe.init_parts(positions, labels, dtype))
 
         self._step: int | None = None
         with running_on(self.device, self.wide) as place:
             self.state = jax.device_put(jax.jit(init)(), place)
+
+    def _within(self, recipe: Recipe, label: str | None = None) -> Any:
+        """What applies the limits that are not on norms, if there are any."""
+        if recipe.policy.bounds_norm:
+            return None
+        if isinstance(recipe, GroupRecipe):
+            members = {label: self._within(x, label) for label, x in recipe.members.items()}
+            return ByGroup(self.runner, {k: x for k, x in members.items() if x}, self._gather)
+        runner = Runner(recipe, mine=self._mine(label))
+        return (ByUnit if isinstance(recipe.clip_within, Units) else ByValue)(runner)
+
+    def _stages(self, label: str | None = None) -> list[int]:
+        """How many parts each pipeline stage has, or has in one group."""
+        stages = self.plan.stages
+        return [len(x) if label is None else list(x.values()).count(label) for x in stages]
+
+    def _mine(self, label: str | None = None) -> slice:
+        pipeline, counts = self.settings.groups.pipeline, self._stages(label)
+        stage = pipeline.rank() if pipeline and len(counts) > 1 else 0
+        return slice(sum(counts[:stage]), sum(counts[: stage + 1]))
+
+    def _gather(self, label: str | None = None, stops: int = 0) -> Gradients:
+        """The gradients that are measured, or those of one group."""
+        parameters, stacks = self._measured, self.parts.stacks
+        if label is not None:
+            slots = [i for i, theirs in enumerate(self.parts.labels) if theirs == label]
+            parameters = [parameters[i] for i in slots]
+            stacks = stacks.only(slots) if stacks and slots else None
+        gradients = gather(parameters, self.settings.groups, None, self.wide, stops)
+        gradients.stacks, gradients.stages = stacks, self._stages(label)
+        return gradients
 
     def __reduce__(self) -> tuple[Any, ...]:
         named = dict(zip(self.names, self.parameters, strict=True))
         return (
             Binding,
             (named, self.settings, self.plan if self._agreed else None),
-            self.state_dict(),
+            _checkpoint.to_bytes(self.state_dict()),  # plain pickle can't load a uint32 tensor
         )
 
-    def __setstate__(self, saved: object) -> None:
-        self.stage(saved)()
+    def __setstate__(self, saved: bytes) -> None:
+        self.stage(_checkpoint.from_bytes(saved))()
 
     def following_groups(self, optimizer: Any, model: nn.Module | None = None) -> "Binding":
         """For the parameters that an optimizer has now: trainers add and swap them."""
@@ -121,10 +158,13 @@ class Binding:
         )
 
     def check_can_grow(self) -> None:
-        by_part = self.runner.policy.grouping.tells_parts_apart
-        history = (
-            self.general.state if self.general else by_part and self.state.clip_state.rule_state
-        )
+        clip_state, policy = self.state.clip_state, self.recipe.policy
+        pairs = [
+            (policy, clip_state),
+            *((policy.groups[k], x) for k, x in groups_of(clip_state).items()),
+        ]
+        by_part = [x.rule_state for theirs, x in pairs if theirs.grouping.tells_parts_apart]
+        history = self.general.state if self.general else by_part
         if any(np.ndim(x) for x in jax.tree.leaves(history)):
             raise ValueError(
                 "The transformation keeps a history for each parameter, so none can be added. "
@@ -134,11 +174,13 @@ class Binding:
     def agreed_plan(self) -> Plan:
         """The first time, all ranks must ask together."""
         if not self._agreed:
-            policy, groups = self.runner.policy, self.settings.groups
+            policy, groups = self.recipe.policy, self.settings.groups
             settings = {
                 "norm_type": policy.order.p,
                 "the kind of clipper": (type(policy.grouping).__name__, policy.bounds_norm),
                 "skipping": policy.skip_rule is not None,
+                "skip_loss_above": policy.loss_rule is not None,
+                "the groups": tuple((k, x.bounds_norm) for k, x in policy.groups.items()),
             }
             self.plan = agree(self.peers(), groups, self.plan, settings)
             self._agreed = True
@@ -151,8 +193,7 @@ class Binding:
     @torch.no_grad()
     def norm(self) -> Tensor:
         """The norm of the gradients as they are. No state moves."""
-        gradients = gather(self.parameters, self.settings.groups, None, self.wide)
-        return measure_only(gradients, self.runner.policy.order)
+        return measure_only(self._gather(), self.recipe.policy.order)
 
     @torch.no_grad()
     def local_norms(self) -> Tensor:
@@ -175,6 +216,7 @@ class Binding:
         scale: Tensor | None = None,
         found_inf: Tensor | None = None,
         ignore_zero: bool = False,
+        loss: Any = None,
     ) -> tuple[Tensor, bool]:
         """The unscaled norm, and whether to step. `scale` and `found_inf` are a GradScaler's.
 
@@ -183,16 +225,19 @@ class Binding:
         check_not_traced()
         settings = self.settings
         stops = settings.error_if_nonfinite + 2 * (settings.max_skips or 0)
-        gradients = gather(self.parameters, settings.groups, None, self.wide, stops)
+        gradients = self._gather(stops=stops)
         if gradients.shape_only is not None:
             return gradients.shape_only, True
         if self.within is not None:
-            self.within.check(self.names, gradients, settings.groups)
+            self.within.check(list(self.parts.measured), gradients, settings.groups)
         is_half = scale is not None and torch.float16 in gradients.dtypes
-        if is_half and (self.within or not (optimizer and optimizer.takes(gradients))):
+        if is_half and (
+            self.within or self.runner.groups or not (optimizer and optimizer.takes(gradients))
+        ):
             raise ValueError("float16 gradients can't be unscaled: keep the weights in float32.")
         plan = self.agreed_plan()
-        gradients.stages = list(map(len, plan.stages))
+        if settings.loss_rule is not None:
+            loss = mean_loss(loss, gradients.norms_device, settings.groups.pipeline is not None)
         self.wide = gradients.wide
         if gradients.device != self.device:  # the model has moved
             self.device = gradients.device
@@ -204,12 +249,16 @@ class Binding:
             by_leaf=plan.by_leaf,
             error_if_nonfinite=settings.error_if_nonfinite,
             max_skips=settings.max_skips,
-            names=self.names,
+            names=self._part_names,
             scale=scale,
             found_inf=found_inf,
+            loss=None if settings.loss_rule is None else loss,
             optimizer=optimizer,
             within=self.within,
         )
+        if scale is not None and self._aside:  # they are gradients of the scaled loss too
+            aside = Gradients(self._aside, [p.grad for p in self._aside], self.wide)
+            aside.scale_(torch.stack([1 / scale, torch.ones_like(scale)]))
         if ignore_zero and outcome.norm == 0:
             self._restore(self.state, inner)
             return outcome.norm, True
@@ -232,7 +281,7 @@ class Binding:
                 found = {"grad_norm": found["grad_norm"]}
                 found |= metrics(inner) if states_of(ClipState, inner) else {}
             if self.settings.steps:
-                found |= _skip_metrics(self.state.skip_state)
+                found |= _skip_metrics(self.state)
             return self._in_torch(found)
 
     def leaf_norms(self) -> dict[str, Tensor]:
@@ -257,9 +306,11 @@ class Binding:
         found = _checkpoint.load(saved, like, self.device, wide, restart, *self._leaf_entries())
         state, inner = self.state, None
         if self.settings.steps:
-            state, found = state._replace(skip_state=found["skip_state"]), found["clip_state"]
+            state, found = state._replace(**found), found["clip_state"]
         if self.general:
-            counted = state.clip_state._replace(grad_norm=found["norm"], step_count=found["steps"])
+            counted = self.state.clip_state._replace(
+                grad_norm=found["norm"], step_count=found["steps"]
+            )
             found, inner = counted, found["inner"]
 
         def commit() -> None:
@@ -270,22 +321,31 @@ class Binding:
 
     def _all_names(self) -> list[str]:
         staged = [f"{i}/{name}" for i, names in enumerate(self.plan.stages) for name in names]
-        return self.names if self.settings.groups.pipeline is None else staged
+        return self._part_names if self.settings.groups.pipeline is None else staged
 
-    def _leaf_entries(self) -> tuple[list[str] | None, set[str]]:
-        """The fields of the state that have an entry for each leaf, and the names for those."""
-        recipe = self.runner.recipe
-        fields = {"leaf_grad_norms"} if recipe.track_leaves else set()
-        fields |= {"rule_state"} if recipe.policy.grouping.tells_parts_apart else set()
-        has_names = not all(name.isdecimal() for name in self.names)
-        return self._all_names() if fields and has_names else None, fields
+    def _leaf_entries(self) -> tuple[list[str] | None, dict[str, Sequence[int]]]:
+        """The paths in the state that have entries for parts, for which, and the parts' names."""
+        labels = [label for stage in self.plan.stages for label in stage.values()]
+        policy, every = self.recipe.policy, range(len(labels))
+        paths: dict[str, Sequence[int]] = (
+            {"leaf_grad_norms/": every} if self.recipe.track_leaves else {}
+        )
+        paths |= {"rule_state/": every} if policy.grouping.tells_parts_apart else {}
+        for label, parts in self.runner.groups.items():
+            if policy.groups[label].grouping.tells_parts_apart:
+                paths[f"rule_state/by_label/{label}/rule_state/"] = parts
+        if not paths or all(name.isdecimal() for name in self.names):
+            return None, paths
+        # With its group in its name, a part that has changed groups doesn't pass for the same.
+        pairs = zip(self._all_names(), labels, strict=True)
+        return [name if label is None else f"{name} in {label}" for name, label in pairs], paths
 
     def _saved_form(self) -> PyTree:
         ours: Any = self.state.clip_state
         if self.general:
             ours = {"norm": ours.grad_norm, "steps": ours.step_count, "inner": self.general.state}
-        steps = self.settings.steps
-        return {"clip_state": ours, "skip_state": self.state.skip_state} if steps else ours
+        judging = {name: x for name, x in self.state._asdict().items() if x is not None}
+        return judging | {"clip_state": ours} if self.settings.steps else ours
 
     def _restore(self, state: State, inner: PyTree) -> None:
         with running_on(self.device, x64=True) as place:

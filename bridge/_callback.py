@@ -26,13 +26,17 @@ class Callback:
         *,
         skip_nonfinite: bool = False,
         skip_above: Limit | None = None,
+        skip_loss_above: Limit | None = None,
         max_consecutive_skips: int | None = None,
         log_every: int | None = None,
         restart_on_mismatch: bool = False,
     ) -> None:
         settings = Settings.of(transformation, NO_GROUPS, log_every, restart_on_mismatch)
-        self._settings = settings.skipping(skip_nonfinite, skip_above, max_consecutive_skips)
+        self._settings = settings.skipping(
+            skip_nonfinite, skip_above, skip_loss_above, max_consecutive_skips
+        )
         self._bindings: list[Binding] = []  # one for each optimizer
+        self._losses: list[Tensor] = []  # of the backward passes since the last step
 
     def metrics(self) -> dict[str, Tensor]:
         """What the last step did. With several optimizers, each key is led by a position."""
@@ -60,8 +64,15 @@ class Callback:
             binding.stage(state)()
         self._bindings = bindings
 
-    def _clip(self, index: int, model: nn.Module, optimizer: Any, scaler: Any) -> None:
-        """Skips a step by dropping its gradients: optimizers pass over a parameter without one."""
+    def _clip(
+        self, index: int, model: nn.Module, optimizer: Any, scaler: Any, weight: float = 1
+    ) -> None:
+        """Skips a step by dropping its gradients: optimizers pass over a parameter without one.
+
+        The step's loss is the sum of `_losses`, times `weight`.
+        """
+        losses, self._losses = self._losses, []
+        loss = torch.stack(losses).sum() * weight if losses else None
         binding = self._bindings[index] = self._bindings[index].following_groups(optimizer, model)
         found_inf = None
         if scaler is not None and scaler.is_enabled():
@@ -70,6 +81,6 @@ class Callback:
             found_inf = torch.zeros((), device=binding.device)  # the norm shows an overflow
         if not binding.has_stepped and not binding.has_gradients():
             raise RuntimeError(f"No parameter has a gradient. This training engine {HIDDEN}")
-        if not binding.clip_(Fused([]), found_inf=found_inf)[1]:
+        if not binding.clip_(Fused([]), found_inf=found_inf, loss=loss)[1]:
             for parameter in binding.parameters:
                 parameter.grad = None

@@ -1,7 +1,6 @@
 """A JAX state as plain tensors by name, which `torch.load(weights_only=True)` accepts."""
 
 import io
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,10 +14,9 @@ from torch import Tensor
 from funclip._base.damage import find_damage
 from funclip._base.trees import PyTree, leaf_ids
 from funclip.bridge._memory.crossing import HOST, running_on, to_jax, to_torch
+from funclip.bridge._parameters import without_wrappers
 
 _KEYS = {1: {"format", "state"}, 2: {"format", "state", "name_ids"}}
-# What DDP, torch.compile and the like put into the names of parameters.
-_WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
 _ADVICE = "To keep what fits and start the rest anew, pass restart_on_mismatch=True."
 
 
@@ -38,14 +36,15 @@ def load(
     wide: bool,
     restart: bool,
     names: Sequence[str] | None,
-    by_leaf: set[str],
+    by_leaf: Mapping[str, Sequence[int]],
 ) -> PyTree:
     """The saved state in the shape of `like`, or an error that says how the two differ.
 
     Args:
         wide: a float32 entry of `like` turns float64 at its next step anyway.
         restart: keep `like`'s own value for each field that doesn't fit.
-        by_leaf: the fields whose arrays have an entry for each of `names`, along their last axis.
+        by_leaf: the paths under which arrays have entries for `names`, along their last axis, and
+            for which of the names.
     """
     if not isinstance(saved, Mapping) or not _KEYS[1] <= set(saved):
         raise ValueError('This is not the state_dict of a funclip clipper: {"format", "state"}.')
@@ -69,11 +68,11 @@ def load(
                 f"The state doesn't fit: {name!r} is {_describe(tensors[name])}, where this "
                 f"clipper has {_describe(model)}."
             )
-        elif names and "name_ids" in saved and model.ndim and _field(name, True) in by_leaf:
+        elif names and "name_ids" in saved and model.ndim and (parts := _parts(name, by_leaf)):
             if (order := _order(saved["name_ids"].tolist(), names)) is None:
                 faults[_field(name)] = "The state's entries are for parameters of other names."
-            elif model.shape[-1] == len(order):
-                tensors[name] = tensors[name][..., order]
+            elif model.shape[-1] == len(parts):
+                tensors[name] = tensors[name][..., torch.tensor(order)[parts].argsort().argsort()]
     if faults and not restart:
         raise ValueError(f"{next(iter(faults.values()))} {_ADVICE}")
     if faults:
@@ -101,7 +100,7 @@ def from_bytes(packed: bytes) -> dict[str, Any]:
 
 
 def _ids(names: Sequence[str]) -> Tensor:
-    return torch.from_numpy(leaf_ids([_WRAPPERS.sub("", name) for name in names])).long()
+    return torch.from_numpy(leaf_ids([without_wrappers(name) for name in names])).long()
 
 
 def _order(saved: list[int], names: Sequence[str]) -> list[int] | None:
@@ -112,11 +111,16 @@ def _order(saved: list[int], names: Sequence[str]) -> list[int] | None:
     return [places[id_] for id_ in now] if sorted(places) == sorted(now) else None
 
 
-def _field(name: str, bare: bool = False) -> str:
+def _parts(name: str, by_leaf: Mapping[str, Sequence[int]]) -> list[int]:
+    path = name.removeprefix("clip_state/") + "/"
+    return next((list(parts) for under, parts in by_leaf.items() if path.startswith(under)), [])
+
+
+def _field(name: str) -> str:
     """The field of our states that a path lies in. One field fits whole, or not at all."""
     parts = name.split("/")
-    depth = 2 if parts[0] in ("clip_state", "skip_state") else 1
-    return parts[depth - 1] if bare else "/".join(parts[:depth])
+    depth = 2 if parts[0] in ("clip_state", "skip_state", "loss_state") else 1
+    return "/".join(parts[:depth])
 
 
 def _named(state: PyTree) -> dict[str, Array]:

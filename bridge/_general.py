@@ -11,8 +11,9 @@ from torch import Tensor
 
 from funclip._base.states import ClipState
 from funclip._base.trees import PyTree
-from funclip._steps.decide import State
+from funclip._steps.decide import forget_if
 from funclip._steps.limits import select
+from funclip._steps.policy import State
 from funclip.bridge._memory.crossing import Vector, cross
 from funclip.bridge._memory.gradients import Gradients, home_device, is_dtensor, plain
 from funclip.bridge._memory.views import stored_values
@@ -86,8 +87,7 @@ class General:
         def kept(new: PyTree, old: PyTree) -> PyTree:
             if not isinstance(new, ClipState):
                 return select(skipped == 0, new, old)
-            history = select(skipped == 0, *((x.rule_state, x.clip_count) for x in (new, old)))
-            return new._replace(rule_state=history[0], clip_count=history[1])  # it still reports
+            return forget_if(skipped == 1, new, old)
 
         state = jax.tree.map(kept, new, old, is_leaf=lambda node: isinstance(node, ClipState))
         return _own((updates if self.names is None else [updates[n] for n in self.names], state))

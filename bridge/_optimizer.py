@@ -57,6 +57,8 @@ class GradientClippingOptimizer(OptimizerWrapper):
         pipeline_group: a group with one rank of each pipeline stage.
         skip_nonfinite: skip a step whose norm is NaN or inf, even without a scaler.
         skip_above: skip those, and spikes too: a number, a schedule or a rule.
+        skip_loss_above: the same for the loss. Give it as `step(value=loss)`, or return it from
+            the closure. Its mean over all ranks counts.
         max_consecutive_skips: skip non-finite steps, and raise after this many in a row.
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
         restart_on_mismatch: load another clipper's checkpoint, and start anew what doesn't fit.
@@ -88,6 +90,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         pipeline_group: "dist.ProcessGroup | None" = None,
         skip_nonfinite: bool = False,
         skip_above: Limit | None = None,
+        skip_loss_above: Limit | None = None,
         max_consecutive_skips: int | None = None,
         log_every: int | None = None,
         restart_on_mismatch: bool = False,
@@ -118,7 +121,9 @@ class GradientClippingOptimizer(OptimizerWrapper):
         tx = clipping if self._mode is None else _preset(self._mode, self._limit, norm_type)
         groups = Groups(param_to_pgs, pipeline_group)
         settings = Settings.of(tx, groups, log_every, restart_on_mismatch)
-        settings = settings.skipping(skip_nonfinite, skip_above, max_consecutive_skips)
+        settings = settings.skipping(
+            skip_nonfinite, skip_above, skip_loss_above, max_consecutive_skips
+        )
         # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
         self._has_history = self._mode is None or settings.skip_rule is not None
         watched = track_grad_norm or settings.log_every > 0 or self._mode is GradientClipping.NORM
@@ -162,12 +167,13 @@ class GradientClippingOptimizer(OptimizerWrapper):
         return binding.norm(), [grad for grad in grads if grad.numel()]
 
     @torch.compiler.disable
-    def clip_grad_norm_(self) -> Tensor:
+    def clip_grad_norm_(self, *, value: Tensor | float | None = None) -> Tensor:
         """Clip now, and return the norm. Under a scaler, call its `unscale_` first.
 
-        If the gradients then stay as they are, `step` doesn't clip them again.
+        If the gradients then stay as they are, `step` doesn't clip them again. The step is judged
+        now, so `skip_loss_above` needs the loss here, as `value`.
         """
-        self._last_norm, go_on = self._binding().clip_(Fused([]))
+        self._last_norm, go_on = self._binding().clip_(Fused([]), loss=value)
         self._early, self._loss_scale = (self._bound.local_norms(), go_on), None
         return self._last_norm
 
@@ -186,14 +192,15 @@ class GradientClippingOptimizer(OptimizerWrapper):
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Clip and step. A closure's gradients are clipped each time that it is called.
 
-        Further arguments go to the inner optimizer's `step`.
+        Further arguments go to the inner optimizer's `step`, but for `skip_loss_above`'s `value`.
         """
         first, *others = self._steps
+        value = None if self._bound.settings.loss_rule is None else kwargs.pop("value", None)
         clipped: list[list[Tensor | None]] = []
 
         def clipping_closure() -> Any:
             loss = None if closure is None else torch.enable_grad()(closure)()
-            if not self._clip():
+            if not self._clip(loss if value is None else value):
                 raise _Skipped(loss)
             clipped[:] = [self._watched_gradients()]
             return loss
@@ -229,7 +236,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         super().add_param_group(param_group)
 
     @torch.compiler.disable
-    def _clip(self) -> bool:
+    def _clip(self, loss: Any) -> bool:
         """Whether to go on with the step."""
         binding, early, self._early = self._binding(), self._early, None
         scale, found_inf = scaler_findings(self, self._parts)
@@ -245,7 +252,10 @@ class GradientClippingOptimizer(OptimizerWrapper):
             return True
         if binding.agreed_plan().measures or found_inf is not None:
             self._loss_scale = None if scale is None else scale.reshape(()).clone()
-            findings = self._loss_scale, found_inf, self._may_be_making_state()
+            making_state = self._may_be_making_state()
+            if making_state and loss is None and binding.settings.loss_rule and binding.norm() == 0:
+                return True  # a checkpointer has no loss to give
+            findings = self._loss_scale, found_inf, making_state, loss
             self._last_norm, go_on = binding.clip_(self._fused, *findings)
             return go_on
         if self._mode is GradientClipping.VALUE:

@@ -1,5 +1,6 @@
 """What callers may pass as parameters."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -8,6 +9,13 @@ from torch.optim import Optimizer
 
 Tensors = Tensor | Iterable[Tensor]
 Parameters = Tensors | nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+# What DDP, torch.compile and the like put into the names of parameters.
+_WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
 def as_list(name: str, tensors: object, stacklevel: int) -> list:

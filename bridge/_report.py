@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from funclip._base.order import Order
+from funclip._base.states import LossState
 from funclip._observe.blame import culprits, streak_error
 from funclip._observe.log_lines import log_line
 from funclip.bridge._memory.crossing import HOST, as_tensor
@@ -26,9 +27,14 @@ def nonfinite_error(gradients: Gradients, order: Order, names: Sequence[str] | N
 
 
 def skips_error(
-    streak: int, norm: float, gradients: Gradients, order: Order, names: Sequence[str] | None
+    streak: int,
+    norm: float,
+    losses: LossState | None,
+    gradients: Gradients,
+    order: Order,
+    names: Sequence[str] | None,
 ) -> Exception:
-    return streak_error(streak, norm, _blame(gradients, order, names))
+    return streak_error(streak, norm, losses, _blame(gradients, order, names))
 
 
 def _blame(gradients: Gradients, order: Order, names: Sequence[str] | None) -> str:

@@ -4,7 +4,7 @@ The decision is the core's. This brings it the norms, in one crossing, and carri
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,8 +18,9 @@ from torch import Tensor
 from funclip._base.order import Order
 from funclip._base.parts import Norms, OneGroup
 from funclip._steps.combine import summarize
-from funclip._steps.decide import Policy, State, decide
-from funclip._steps.limits import TrustedRule
+from funclip._steps.decide import Clipping, decide
+from funclip._steps.limits import Factor, TrustedRule
+from funclip._steps.policy import Policy, State
 from funclip._transforms.clipper import Recipe
 from funclip.bridge._fused import Fused
 from funclip.bridge._memory.crossing import Vector, ask, check_not_capturing, running_on
@@ -63,10 +64,18 @@ Within = Callable[[Gradients, Vector, Outcome], State]
 
 
 class Runner:
-    """Runs a recipe on torch's gradients. Of all pipeline stages' leaves, those here are `mine`."""
+    """Runs a recipe on torch's gradients.
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self.policy, self.mine = recipe, recipe.policy, slice(None)
+    Args:
+        labels: the group of each part of every pipeline stage. Those of this stage are `mine`.
+    """
+
+    def __init__(
+        self, recipe: Recipe, labels: Sequence[str | None] = (), mine: slice = slice(None)
+    ) -> None:
+        self.recipe, self.policy, self.mine = recipe, recipe.policy, mine
+        self.groups = {g: [i for i, x in enumerate(labels) if x == g] for g in self.policy.groups}
+        self.is_trusted = self.policy.is_trusted
         self.program = jax.jit(self._decide)
 
     def run(
@@ -82,6 +91,7 @@ class Runner:
         names: Sequence[str] | None = None,
         scale: Tensor | None = None,
         found_inf: Tensor | None = None,
+        loss: Tensor | None = None,
         optimizer: Fused | None = None,
         within: Within | None = None,
         foreach: bool | None = None,
@@ -98,7 +108,9 @@ class Runner:
         check_not_capturing(device)
         if norms is None:
             norms = gradients.norms(policy.order, by_leaf, scale=scale)
-        given = [[limit]] if state is None else [x for x in (found_inf, scale) if x is not None]
+        given = (
+            [[limit]] if state is None else [x for x in (found_inf, scale, loss) if x is not None]
+        )
         vector, state = ask(self.program, [norms, *given], state, device, gradients.wide)
         if isinstance(vector, list):
             norm = torch.scalar_tensor(vector[0], dtype=gradients.dtype, device=device)
@@ -106,8 +118,7 @@ class Runner:
             norm = vector[0].clone()
         outcome = Outcome(norm, state, vector)
 
-        trusted = isinstance(policy.rule, TrustedRule)
-        may_skip = policy.skip_rule is not None or found_inf is not None or not trusted
+        may_skip = policy.skip_rule is not None or found_inf is not None or not self.is_trusted
         must_read = isinstance(vector, list) or error_if_nonfinite or max_skips
         if may_skip and optimizer and not must_read:
             must_read = not optimizer.skip_if(outcome.answer.skipped, gradients)
@@ -122,24 +133,28 @@ class Runner:
                     streak = int(state.skip_state.skipped_streak) if max_skips else 0
                 outcome = outcome._replace(go_on=False)
                 if max_skips and streak >= max_skips:
-                    error = skips_error(streak, seen.norm, gradients, policy.order, names)
+                    with running_on(device, gradients.wide):
+                        losses = jax.device_get(state.loss_state)
+                    error = skips_error(streak, seen.norm, losses, gradients, policy.order, names)
                     outcome = outcome._replace(error=error)
 
         factor = outcome.factor
         if within is not None:
-            if scale is not None:
+            if scale is not None or self.groups:
                 gradients.unscale_(factor)
             return outcome._replace(state=within(gradients, norms, outcome))
-        if outcome.go_on and not (optimizer and optimizer.fold(factor, gradients)):
+        folder = None if self.groups else optimizer  # it would scale what is set aside
+        if outcome.go_on and not (folder and folder.fold(factor, gradients)):
             gradients.scale_(factor, foreach)
         return outcome
 
     def _decide(self, inputs: list[Array], state: State | None) -> tuple[list[Array], State | None]:
         table, *given = inputs
         extra = {"limit": given.pop()[0]} if state is None else {}
+        extra |= {} if self.policy.loss_rule is None else {"value": given.pop()[0]}
         found_inf, scale = (*given, None, None)[:2]
-        norms = as_norms(table, self.policy.order)
-        old = state or State(self.recipe.init_parts([], table.dtype))
+        norms = as_norms(table, self.policy.order, self.groups)
+        old = state or State(self.recipe.init_parts([], [], table.dtype))
         decision, new = decide(
             self.policy,
             norms,
@@ -148,21 +163,32 @@ class Runner:
             overflowed=None if found_inf is None else found_inf.any(),
             already_unscaled=True,
         )
-        limit, verdict = decision.limit.max(), (decision.skipped, decision.bad_limit)
+        limit, verdict = decision.clipping.limit.max(), (decision.skipped, decision.bad_limit)
         head = Answer(norms.total, norms.sharded, norms.replicated, limit, *verdict)
-        factor = [x[self.mine] if x.ndim else x for x in decision.factor]
+        factor = [x[self.mine] if x.ndim else x for x in self._factor(decision.clipping)]
         vector = jnp.concatenate([x.astype(table.dtype).ravel() for x in (*head, *factor)])
         return [vector], state and new._replace(loss_scale=None)
 
+    def _factor(self, clipping: Clipping) -> Factor:
+        """For all parts, or for each."""
+        if not self.groups:
+            return clipping.factor
+        rows = jnp.ones((2, max(1, sum(map(len, self.groups.values())))), clipping.limit.dtype)
+        for label, parts in self.groups.items():
+            if parts:
+                theirs = jnp.stack(clipping.groups[label].factor).reshape(2, -1)
+                rows = rows.at[:, np.array(parts)].set(theirs)
+        return Factor(*rows)
 
-def as_norms(table: Array, order: Order) -> Norms:
+
+def as_norms(table: Array, order: Order, groups: Mapping[str, Sequence[int]] = {}) -> Norms:
     """From what `Gradients.norms` gives."""
-    if table.shape == (1,):  # the usual call, where each of XLA's kernels counts
+    if table.shape == (1,) and not groups:  # the usual call, where each of XLA's kernels counts
         norm = jnp.where(table < 0, 0, table)
         return Norms(norm[0], norm, jnp.zeros_like(norm[0]), norm[0])
     if table.ndim == 1:
-        return summarize(table, np.zeros(len(table), bool), order)
-    return summarize(table[0], table[1] == 1, order)
+        return summarize(table, np.zeros(len(table), bool), order, groups)
+    return summarize(table[0], table[1] == 1, order, groups)
 
 
 @lru_cache(maxsize=8)

@@ -11,6 +11,8 @@ from funclip._observe.log_lines import log_interval
 from funclip._steps.limits import Limit, Rule, as_rule
 from funclip.bridge._ranks.groups import Groups
 
+_FUNCTIONS = "transformation", "skip_rule", "loss_rule"
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -20,6 +22,7 @@ class Settings:
     restart_on_mismatch: bool
     error_if_nonfinite: bool = False
     skip_rule: Rule | None = None
+    loss_rule: Rule | None = None
     max_skips: int | None = None
     measures: bool = True
     steps: bool = False  # whether an optimizer's step follows, which a verdict can stop
@@ -33,19 +36,20 @@ class Settings:
             )
         return cls(transformation, groups, log_interval("log_every", log_every), restart)
 
-    def skipping(self, nonfinite: bool, above: Limit | None, max_skips: int | None) -> Self:
+    def skipping(
+        self, nonfinite: bool, above: Limit | None, loss_above: Limit | None, max_skips: int | None
+    ) -> Self:
         if max_skips is not None:
             check_size("max_consecutive_skips", max_skips, 1)
-        if above is None and (nonfinite or max_skips is not None):
+        if above is None and (nonfinite or loss_above is not None or max_skips is not None):
             above = float("inf")
         rule = None if above is None else as_rule("skip_above", above)
-        return replace(self, skip_rule=rule, max_skips=max_skips, steps=True)
+        losses = None if loss_above is None else as_rule("skip_loss_above", loss_above, signed=True)
+        return replace(self, skip_rule=rule, loss_rule=losses, max_skips=max_skips, steps=True)
 
     def __getstate__(self) -> dict[str, Any]:
         """Transformations are closures, which plain pickle refuses."""
-        functions = {"transformation": self.transformation, "skip_rule": self.skip_rule}
-        return vars(self) | {name: cloudpickle.dumps(x) for name, x in functions.items()}
+        return vars(self) | {name: cloudpickle.dumps(getattr(self, name)) for name in _FUNCTIONS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        functions = {x: cloudpickle.loads(state[x]) for x in ("transformation", "skip_rule")}
-        vars(self).update(state | functions)
+        vars(self).update(state | {name: cloudpickle.loads(state[name]) for name in _FUNCTIONS})

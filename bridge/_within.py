@@ -1,7 +1,8 @@
 """Limits on values and on units. What they did is known only afterwards, so they cross again."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,24 @@ import torch
 from jax import Array
 from torch import Tensor
 
+from funclip._base.layers import Layers
 from funclip._base.order import EUCLIDEAN, MAXIMUM
-from funclip._steps.decide import State, record
+from funclip._base.states import ClipState, groups_of
+from funclip._steps.decide import record, record_groups
 from funclip._steps.limits import clip_factor
+from funclip._steps.policy import State
 from funclip._steps.shards import Placement
 from funclip._transforms.units import Units, ratio_factor, unit_norms
-from funclip.bridge._memory.crossing import Route, Vector, as_tensor, ask, cross, route_of
+from funclip.bridge._memory.crossing import (
+    Route,
+    Vector,
+    as_tensor,
+    ask,
+    cross,
+    route_of,
+    running_on,
+    to_torch,
+)
 from funclip.bridge._memory.gradients import Gradients, is_dtensor, plain
 from funclip.bridge._memory.measure import kernel_norms
 from funclip.bridge._memory.squares import BLOCK
@@ -34,9 +47,12 @@ class ByValue:
         gradients.check_real()
 
     def __call__(self, gradients: Gradients, norms: Vector, outcome: Outcome) -> State:
-        peak, limit = gradients.norms(MAXIMUM, False), outcome.answer.limit
+        return self.clip(gradients, norms, outcome.answer.limit, outcome.state)
+
+    def clip(self, gradients: Gradients, norms: Vector | None, limit: Any, state: State) -> State:
+        peak = gradients.norms(MAXIMUM, False)
         gradients.clamp_(limit)
-        return self.record(gradients, peak, _as_vector(limit), outcome.state)
+        return self.record(gradients, peak, _as_vector(limit), state)
 
     def record(self, gradients: Gradients, peak: Vector, allowed: Vector, state: State) -> State:
         inputs = [gradients.norms(self.order, False), peak, allowed]
@@ -50,13 +66,16 @@ class ByValue:
 class ByUnit(ByValue):
     """adaptive_grad_clip on torch's layout. The norms of all units cross as one vector."""
 
-    def axes(self, name: str, parameter: Tensor) -> tuple[int, ...]:
+    def axes(self, name: str, gradients: Gradients, slot: int) -> tuple[int, ...]:
         units: Units = self.runner.recipe.clip_within  # type: ignore[assignment]
-        return units.axes(name, tuple(parameter.shape), output_axis_first=True)
+        layers = gradients.stacks.layers[slot] if gradients.stacks else Layers()
+        return units.axes(
+            name, tuple(gradients.parameters[slot].shape), layers, output_axis_first=True
+        )
 
     def check(self, names: Sequence[str], gradients: Gradients, groups: Groups) -> None:
-        for name, p, grad in zip(names, gradients.parameters, gradients.local, strict=True):
-            axes, fault = self.axes(name, p), None
+        for slot, (name, p) in enumerate(zip(names, gradients.parameters, strict=True)):
+            axes, grad, fault = self.axes(name, gradients, slot), gradients.local[slot], None
             if grad is not None and stored_values(grad) is not grad:
                 fault = "its gradient is sparse or expanded"
             elif is_dtensor(p) and is_dtensor(p.grad) and p.grad.placements != p.placements:
@@ -68,10 +87,11 @@ class ByUnit(ByValue):
             if fault:
                 raise ValueError(f"adaptive_grad_clip can't clip {name!r}: {fault}.")
 
-    def __call__(self, gradients: Gradients, norms: Vector, outcome: Outcome) -> State:
+    def clip(self, gradients: Gradients, norms: Vector | None, limit: Any, state: State) -> State:
+        norms = gradients.norms(EUCLIDEAN, True) if norms is None else norms
         gradients.separate_()
         weights = [None if p.is_meta else plain(p) for p in gradients.parameters]
-        axes = [self.axes("", p) for p in gradients.parameters]
+        axes = [self.axes("", gradients, slot) for slot in range(len(weights))]
         # A tensor that is one unit needs only its two norms, which may come from many ranks.
         single = [
             w if w is not None and len(a) == w.ndim else None
@@ -87,7 +107,8 @@ class ByUnit(ByValue):
         pairs, shapes = [], []
         for i, (grad, weight) in enumerate(zip(gradients.local, weights, strict=True)):
             if weight is None or single[i] is not None or not weight.numel():
-                pairs.append(by_leaf[:, i : i + 1])
+                part = gradients.stacks.ranges[i].start if gradients.stacks else i
+                pairs.append(by_leaf[:, part : part + 1])
                 shapes.append([1])
                 continue
             shapes.append([1 if dim in axes[i] else n for dim, n in enumerate(weight.shape)])
@@ -98,7 +119,7 @@ class ByUnit(ByValue):
                 )
         inputs = [
             torch.cat([*pairs, by_leaf[:, :0]], dim=1),
-            _as_vector(outcome.answer.limit),
+            _as_vector(limit),
         ]
         eps, device = self.runner.policy.eps, gradients.device
         tensors = [as_tensor(x, gradients.norms_device).to(gradients.dtype) for x in inputs]
@@ -111,7 +132,48 @@ class ByUnit(ByValue):
                 torch.atleast_1d(grad).mul_(factor.view(shape).to(grad.device))
             losses.append(None if grad is None else 1 - factor)
         peak = gradients.norms(MAXIMUM, False, of=losses)
-        return self.record(gradients, peak, [0.0], outcome.state)
+        return self.record(gradients, peak, [0.0], state)
+
+
+class ByGroup:
+    """The groups of `clip_by_group` that have such a limit. Each is gathered by itself."""
+
+    def __init__(
+        self, runner: Runner, members: dict[str, ByValue], gather: Callable[[str], Gradients]
+    ) -> None:
+        self.order, self.members, self.gather = runner.policy.order, members, gather
+        self._record = jax.jit(self._recorded)
+
+    def check(self, names: Sequence[str], gradients: Gradients, groups: Groups) -> None:
+        name_of = dict(zip(map(id, gradients.parameters), names, strict=True))
+        for label, member in self.members.items():
+            theirs = self.gather(label)
+            member.check([name_of[id(p)] for p in theirs.parameters], theirs, groups)
+
+    def __call__(self, gradients: Gradients, norms: Vector, outcome: Outcome) -> State:
+        state, place = outcome.state, (gradients.device, gradients.wide)
+        groups = dict(groups_of(state.clip_state))
+        gradients.separate_()  # a group sees no overlap with another
+        for label, member in self.members.items():
+            with running_on(*place):
+                (limit,) = to_torch([groups[label].clip_threshold], gradients.device)
+            limit = limit if gradients.route is Route.DEVICE else limit.item()
+            theirs = state._replace(clip_state=groups[label])
+            groups[label] = member.clip(self.gather(label), None, limit, theirs).clip_state
+        with running_on(*place):
+            return self._record(state, groups)
+
+    def _recorded(self, state: State, groups: dict[str, ClipState]) -> State:
+        before = groups_of(state.clip_state)
+        fired = [
+            (
+                x.clip_count != before[label].clip_count
+                if label in self.members
+                else x.clip_scale != 1
+            )
+            for label, x in groups.items()
+        ]
+        return record_groups(self.order, state, groups, jnp.stack(fired).any())
 
 
 def _as_vector(number: float | Tensor) -> Vector:

@@ -41,7 +41,10 @@ class ClipCallback(Callback, TrainerCallback):
         if not isinstance(trainer.log, _Log):
             trainer.log = _Log(trainer.log)
         trainer.log.callback, trainer._get_grad_norm = self, _no_norm
-        self._trainer = trainer
+        if self._settings.loss_rule is not None:  # nor are they shown each step's loss
+            original = getattr(trainer.training_step, "original", trainer.training_step)
+            trainer.training_step = _TrainingStep(original, self)
+        self._trainer, self._losses = trainer, []
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         accelerated = objects["optimizer"]
@@ -52,6 +55,8 @@ class ClipCallback(Callback, TrainerCallback):
         trainer = vars(self).pop("_trainer")
         trainer.log = trainer.log.original
         del trainer._get_grad_norm
+        if self._settings.loss_rule is not None:
+            trainer.training_step = trainer.training_step.original
 
     def _packed(self) -> str:
         return base64.b64encode(to_bytes(self._bindings[0].state_dict())).decode()
@@ -67,6 +72,16 @@ class _Log:
         if "loss" in logs:  # a training step's, and not an evaluation's
             logs.update({name: x.item() for name, x in self.callback.metrics().items()})
         self.original(logs, *args, **kwargs)
+
+
+class _TrainingStep:
+    def __init__(self, original: Callable[..., Any], callback: ClipCallback) -> None:
+        self.original, self.callback = original, callback
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loss = self.original(*args, **kwargs)  # already divided by the number of micro-batches
+        self.callback._losses.append(loss.detach().float())
+        return loss
 
 
 class _WhenSaved:

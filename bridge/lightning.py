@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from lightning import pytorch as pl
 
 from funclip.bridge._callback import HIDDEN, Callback
@@ -28,6 +29,15 @@ class ClipCallback(Callback, pl.Callback):
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._bind(pl_module, trainer.optimizers, vars(self).pop("_saved", None))
 
+    def on_before_backward(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
+    ) -> None:
+        if self._settings.loss_rule is not None:
+            scaler, loss = getattr(trainer.precision_plugin, "scaler", None), loss.detach().float()
+            self._losses.append(
+                loss if scaler is None else loss / scaler.scale(torch.ones_like(loss))
+            )
+
     def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._has_backward = True
 
@@ -38,7 +48,9 @@ class ClipCallback(Callback, pl.Callback):
             return  # training_step gave None, and Lightning will leave the scaler alone
         self._has_backward = False
         scaler = getattr(trainer.precision_plugin, "scaler", None)
-        self._clip(trainer.optimizers.index(optimizer), pl_module, optimizer, scaler)
+        # Lightning has divided each loss by this many, even where an epoch ends on fewer.
+        weight = trainer.accumulate_grad_batches / max(len(self._losses), 1)
+        self._clip(trainer.optimizers.index(optimizer), pl_module, optimizer, scaler, weight)
         pl_module.log_dict(self.metrics())
 
     def state_dict(self) -> dict[str, Any]:

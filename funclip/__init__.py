@@ -13,8 +13,10 @@ from funclip._steps.combine import global_norm
 from funclip._steps.scaling import LossScale
 from funclip._transforms.adaptive import adagc, autoclip, zclip
 from funclip._transforms.fixed import clip_by_global_norm, clip_by_leaf_norm, clip_by_value
+from funclip._transforms.groups import clip_by_group
 from funclip._transforms.guard import guard
 from funclip._transforms.loss_scale import scale_loss
+from funclip._transforms.migrate import migrate_state
 from funclip._transforms.penalty import gradient_penalty
 from funclip._transforms.spikes import spike_limit
 from funclip._transforms.units import adaptive_grad_clip
@@ -29,6 +31,7 @@ __all__ = [
     "autoclip",
     "check_skips",
     "clip_by_global_norm",
+    "clip_by_group",
     "clip_by_leaf_norm",
     "clip_by_value",
     "embedding_input_stats",
@@ -39,6 +42,7 @@ __all__ = [
     "leaf_report",
     "log_grad_norm",
     "metrics",
+    "migrate_state",
     "plot_leaf_norms",
     "plot_norms",
     "scale_loss",

@@ -15,6 +15,7 @@ from funclip.bridge._memory.crossing import HOST, Route, Vector, as_tensor, rout
 from funclip.bridge._memory.measure import WIDE, measure, sort_by_kind
 from funclip.bridge._memory.multiply import clamp_, multiply_, passes
 from funclip.bridge._memory.overlap import overlapping
+from funclip.bridge._memory.stacks import Stacks
 from funclip.bridge._memory.views import stored_values
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ class Gradients:
         shape_only: if all gradients are meta or fake, a norm like them.
     """
 
-    stages: Sequence[int] = ()  # for norms by leaf, the number of leaves in each pipeline stage
+    stages: Sequence[int] = ()  # for norms by leaf, the number of parts in each pipeline stage
+    stacks: Stacks | None = None  # with these, norms and factors by leaf are by part
     stops_agree = True  # whether all ranks raise on the same steps
 
     def __init__(self, parameters: Sequence[Tensor], grads: Sequence[Any], wide: bool) -> None:
@@ -66,8 +68,15 @@ class Gradients:
         scale: Tensor | None = None,
     ) -> Vector:
         """The norm of each gradient, or of all, without the loss `scale`; or those `of` others."""
-        kinds, count = self.kinds if of is None else sort_by_kind(of), len(self.local)
-        norms = measure(kinds, count if by_leaf else None, order, self.wide, self.norms_device)
+        if by_leaf and self.stacks:
+            of = self.stacks.split(self.local if of is None else of)
+        return self._measure(order, by_leaf, of, scale)
+
+    def _measure(
+        self, order: Order, each: bool, of: Sequence[Tensor | None] | None, scale: Tensor | None
+    ) -> Vector:
+        kinds, count = (self.kinds, len(self.local)) if of is None else (sort_by_kind(of), len(of))
+        norms = measure(kinds, count if each else None, order, self.wide, self.norms_device)
         if scale is None:
             return norms
         device = self.norms_device
@@ -84,6 +93,10 @@ class Gradients:
     def scale_(self, factor: Vector, foreach: bool | None = None) -> None:
         """Multiply by a factor: one value and one shift, or one of each for every leaf."""
         for by in passes(factor):
+            if self.stacks and len(by) > 1:
+                self.separate_()
+                rest = self.stacks.multiply_(self.local, as_tensor(by, self.norms_device))
+                by = rest if isinstance(by, Tensor) else rest.tolist()
             stored, shared = self._stored()
             if (
                 shared

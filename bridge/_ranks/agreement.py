@@ -13,7 +13,7 @@ class Plan(NamedTuple):
 
     measures: bool
     by_leaf: bool
-    stages: list[list[str]]  # the names of the leaves in each pipeline stage
+    stages: list[dict[str, str | None]]  # the parts in each pipeline stage, and their groups
 
 
 def agree(gradients: Gradients, groups: Groups, plan: Plan, settings: dict[str, Any]) -> Plan:

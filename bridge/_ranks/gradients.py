@@ -101,10 +101,20 @@ class DistributedGradients(Gradients):
             raise ValueError(self.fault)
         # Unscaled before the ranks meet, since their scales may differ.
         device, of = self.norms_device, self.summed() if of is None else of
-        local = as_tensor(super().norms(order, True, of, scale), device)
+        stacks = self.stacks if by_leaf else None
+        local = as_tensor(
+            self._measure(order, True, stacks.split(of) if stacks else of, scale), device
+        )
 
         def index(slots: list[int]) -> Tensor:
-            return upload(np.array(slots, int), device)
+            parts = [part for i in slots for part in stacks.ranges[i]] if stacks else slots
+            return upload(np.array(parts, int), device)
+
+        def by_part(by_slot: Tensor | bool, slots: list[int]) -> Tensor | bool:
+            if not stacks or isinstance(by_slot, bool):
+                return by_slot
+            counts = [len(stacks.ranges[i]) for i in slots]
+            return by_slot[upload(np.arange(len(slots)).repeat(counts), device)]
 
         def plain(slots: list[int]) -> Tensor:  # in total, ranks may hold any number of them
             return local[index(slots)] if by_leaf else _total(local[index(slots)], order)
@@ -120,7 +130,7 @@ class DistributedGradients(Gradients):
                 rows = all_gather(torch.cat([norms, copies]), group)
                 largest, copies = MAXIMUM.norm(rows, 0, torch).tensor_split([len(norms)])
                 shards = order.combine(rows[:, : len(norms)], 0, torch)
-                here = torch.zeros_like(is_sharded) | sharded
+                here = torch.zeros_like(is_sharded) | by_part(sharded, section.slots)
                 norms, is_sharded = torch.where(here, shards, largest), is_sharded | here
             columns.append(torch.stack([norms, is_sharded.double()]))
             slots += section.slots
@@ -160,7 +170,11 @@ class DistributedGradients(Gradients):
 
     def unscale_(self, factor: Vector) -> None:
         self.scale_(factor)
-        Gradients(self.parameters, list(self._settled[0].values()), self.wide).scale_(factor)
+        sums = Gradients(
+            self.parameters, list(map(self._settled[0].get, range(len(self.local)))), self.wide
+        )
+        sums.stacks = self.stacks
+        sums.scale_(factor)
 
     def clamp_(self, limit: Tensor | float) -> None:
         before = {slot: total.clone() for slot, total in self._settled[0].items()}

@@ -1,11 +1,13 @@
 """Parts and groups.
 
-Measuring gives one norm for each **part** of the gradients, which is a leaf. A **group** is a set
-of parts that one limit bounds. A grouping cuts the vector of norms into groups.
+Measuring gives one norm for each **part** of the gradients, which is a leaf or one layer of a
+stacked leaf. A grouping says what one limit bounds: all the parts, or each by itself.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,9 +21,10 @@ class Norms(NamedTuple):
     parts: Array
     sharded: Array
     replicated: Array
+    groups: Mapping[str, "Norms"] = {}  # the same for each group of `clip_by_group`
 
     def rescale(self, order: Order, factor: Array) -> "Norms":
-        return Norms(*(order.rescale(norm, factor.astype(norm.dtype)) for norm in self))
+        return jax.tree.map(lambda norm: order.rescale(norm, factor.astype(norm.dtype)), self)
 
 
 class Grouping(Protocol):
@@ -31,9 +34,6 @@ class Grouping(Protocol):
 
     def group_norms(self, norms: Norms) -> Array:
         """The norms that the limit bounds."""
-
-    def for_parts(self, by_group: Array) -> Array:
-        """One value for each group, as one for each part, or as a scalar that serves them all."""
 
     def total(self, order: Order, clipped: Array, norms: Norms) -> Array:
         """The norm of the whole, once the groups' norms have become `clipped`."""
@@ -47,9 +47,6 @@ class OneGroup:
     def group_norms(self, norms: Norms) -> Array:
         return norms.total
 
-    def for_parts(self, by_group: Array) -> Array:
-        return by_group
-
     def total(self, order: Order, clipped: Array, norms: Norms) -> Array:
         return clipped
 
@@ -61,9 +58,6 @@ class GroupPerPart:
 
     def group_norms(self, norms: Norms) -> Array:
         return norms.parts
-
-    def for_parts(self, by_group: Array) -> Array:
-        return by_group
 
     def total(self, order: Order, clipped: Array, norms: Norms) -> Array:
         # A part of norm zero may be an empty one, which a negative order must pass over.

@@ -23,8 +23,9 @@ class ClipState(NamedTuple):
         rule_state: the state of the schedule or rule that sets the limit.
         sharded_grad_norm: with `shard_specs`, the norm of the leaves that they split.
         replicated_grad_norm: with `shard_specs`, the norm of the others.
-        leaf_grad_norms: with `track_leaves`, a vector of each leaf's norm before clipping.
-        leaf_ids: with `track_leaves`, the CRC-32 of each leaf's name.
+        leaf_grad_norms: with `track_leaves`, a vector of each part's norm before clipping.
+        leaf_ids: with `track_leaves`, the CRC-32 of each part's name. If some leaves are stacked
+            or set aside, a tuple with an array or None for each leaf.
     """
 
     grad_norm: Array
@@ -37,7 +38,13 @@ class ClipState(NamedTuple):
     sharded_grad_norm: Array | None
     replicated_grad_norm: Array | None
     leaf_grad_norms: Array | None
-    leaf_ids: Array | None
+    leaf_ids: PyTree
+
+
+class GroupStates(NamedTuple):
+    """The `rule_state` of `clip_by_group`."""
+
+    by_label: dict[str, ClipState]
 
 
 class SkipState(NamedTuple):
@@ -55,6 +62,38 @@ class GuardState(NamedTuple):
     finite_streak: Array  # finite steps since the scale last moved
     micro_step: Array  # calls since the last step, when accumulating
     grad_mean: PyTree  # their gradients' share of the mean, in float32 or wider
+
+
+class LossState(NamedTuple):
+    judged_loss: Array
+    loss_threshold: Array
+    loss_rule_state: PyTree
+    loss_mean: Array  # the share of the calls since the last step, when accumulating
+
+
+class UpdateNorms(NamedTuple):
+    update_norm: Array
+    param_norm: Array
+    leaf_update_norms: Array | None
+    leaf_param_norms: Array | None
+
+
+class DetailedGuardState(NamedTuple):
+    """For the options that need more fields. flax couldn't load old states into a longer tuple."""
+
+    clip_state: ClipState
+    skip_state: SkipState
+    inner_state: PyTree
+    loss_scale: Array
+    finite_streak: Array
+    micro_step: Array
+    grad_mean: PyTree
+    skip_threshold: Array
+    loss_state: LossState | None
+    update_norms: UpdateNorms | None
+
+
+AnyGuardState = GuardState | DetailedGuardState
 
 
 class ScheduleState(NamedTuple):
@@ -100,6 +139,10 @@ class ZClipState(NamedTuple):
 class AdaGCState(NamedTuple):
     reference_norms: Array
     warmup_counts: Array
+
+
+def groups_of(state: ClipState) -> dict[str, ClipState]:
+    return state.rule_state.by_label if isinstance(state.rule_state, GroupStates) else {}
 
 
 def states_of(kind: Any, opt_state: PyTree) -> dict[KeyPath, Any]:

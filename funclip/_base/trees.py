@@ -1,14 +1,14 @@
 """Which leaves of a pytree are gradients, and what they are called."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import GetAttrKey, KeyPath
+from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
 PyTree = Any
 
@@ -18,32 +18,64 @@ class Leaves(NamedTuple):
 
     paths: list[KeyPath]
     values: list[Array]
+    slots: list[int]  # their positions among all the leaves
     tree: PyTree
 
     @classmethod
     def of(cls, tree: PyTree) -> Self:
-        found = [(path, x) for path, x in jax.tree.leaves_with_path(tree) if is_float(x)]
-        return cls([path for path, _ in found], [x for _, x in found], tree)
+        every = jax.tree.leaves_with_path(tree)
+        slots = [i for i, (_, x) in enumerate(every) if is_float(x)]
+        paths, values = [every[i][0] for i in slots], [every[i][1] for i in slots]
+        # Emptied and not left out, so that they keep their entries in saved states.
+        values = [
+            np.zeros(0, jnp.result_type(x)) if is_fp8_state(path) else x
+            for path, x in zip(paths, values, strict=True)
+        ]
+        return cls(paths, values, slots, tree)
 
     @classmethod
     def of_gradients(cls, tree: PyTree) -> Self:
-        """As `of`, but a leaf that holds numbers and would go unmeasured is an error."""
-        for path, x in jax.tree.leaves_with_path(tree):
-            if not is_float(x) and getattr(x, "dtype", None) != jax.dtypes.float0:
-                raise TypeError(
-                    f"Gradients must be floating point, None or float0, but leaf "
-                    f"{leaf_name(path)!r} is {getattr(x, 'dtype', type(x).__name__)}."
-                )
-        leaves = cls.of(tree)
+        leaves = cls.of(check_gradients(tree))
         return leaves._replace(values=[jnp.asarray(x) for x in leaves.values])
 
     @property
     def names(self) -> list[str]:
         return [leaf_name(path) for path in self.paths]
 
+    def only(self, indices: Sequence[int]) -> Self:
+        paths, values, slots = ([field[i] for i in indices] for field in self[:3])
+        return type(self)(paths, values, slots, self.tree)
+
+    def find_in(self, params: PyTree, needed_by: str) -> list[Array]:
+        """The weight of each of these gradients."""
+        found = self.of(params)
+        weights = dict(zip(found.names, found.values, strict=True))
+        if missing := [name for name in self.names if name not in weights]:
+            raise ValueError(f"{needed_by} needs params, with a weight for {missing[0]!r}.")
+        return [jnp.asarray(weights[name]) for name in self.names]
+
     def rebuild(self, values: Iterable[Array]) -> PyTree:
-        values = iter(values)
-        return jax.tree.map(lambda x: next(values) if is_float(x) else x, self.tree)
+        every, structure = jax.tree.flatten(self.tree)
+        for slot, path, x in zip(self.slots, self.paths, values, strict=True):
+            every[slot] = every[slot] if is_fp8_state(path) else x
+        return jax.tree.unflatten(structure, every)
+
+
+def check_gradients(tree: PyTree, counts: Callable[[KeyPath], bool] = lambda _: True) -> PyTree:
+    """A leaf that holds numbers and would go unmeasured is an error."""
+    for path, x in jax.tree.leaves_with_path(tree):
+        fits = is_float(x) or getattr(x, "dtype", None) == jax.dtypes.float0
+        if not fits and not is_fp8_state(path) and counts(path):
+            raise TypeError(
+                f"Gradients must be floating point, None or float0, but leaf "
+                f"{leaf_name(path)!r} is {getattr(x, 'dtype', type(x).__name__)}."
+            )
+    return tree
+
+
+def is_fp8_state(path: KeyPath) -> bool:
+    """flax's fp8 layers hand back their next scales where a gradient would be."""
+    return DictKey("_overwrite_with_gradient") in path
 
 
 def leaf_name(path: KeyPath) -> str:
@@ -55,6 +87,47 @@ def leaf_name(path: KeyPath) -> str:
 def leaf_ids(names: Sequence[str]) -> np.ndarray:
     """Checksums of names: a state can't hold text, yet must say which leaves it covers."""
     return np.array([zlib.crc32(name.encode(errors="replace")) for name in names], np.uint32)
+
+
+def by_prefix(setting: str, prefix: PyTree) -> Callable[[KeyPath], Any]:
+    """Look up a leaf's entry in a prefix of its tree. None and tuples of ints are entries.
+
+    Names match, and not types. So a dict can describe any tree, and the whole tree's prefix
+    serves the pruned trees that `masked` and `partition` hand over.
+    """
+
+    def key(path: KeyPath) -> str:
+        return leaf_name(path).replace(".", "/")
+
+    def is_entry(x: object) -> bool:
+        return x is None or (type(x) is tuple and all(isinstance(n, int) for n in x))
+
+    entries = {key(path): x for path, x in jax.tree.leaves_with_path(prefix, is_leaf=is_entry)}
+
+    def entry(leaf: KeyPath) -> Any:
+        path = tuple(step for key in leaf for step in _undotted(key))
+        for n in range(len(path), -1, -1):
+            if (name := key(path[:n])) not in entries:
+                continue
+            below = path[n] if n < len(path) else None
+            if not (isinstance(below, SequenceKey) and type(entries[name]) is tuple):
+                return entries[name]
+            if below.idx < len(entries[name]):  # the tree has a sequence here too
+                return entries[name][below.idx]
+        raise ValueError(f"{setting} has no entry for leaf {leaf_name(leaf)!r}.")
+
+    return entry
+
+
+def _undotted(key: Any) -> list[Any]:
+    """A name of torch's is a path too: "actor" is a prefix of "actor.0.weight"."""
+    is_name = isinstance(key, DictKey) and isinstance(key.key, str)
+    return [DictKey(step) for step in key.key.split(".")] if is_name else [key]
+
+
+def is_function(setting: object) -> bool:
+    """An equinox module is callable too, but is a tree."""
+    return callable(setting) and jax.tree_util.all_leaves([setting])
 
 
 def norm_dtype(leaves: Iterable[Array], float64: bool = False) -> np.dtype:

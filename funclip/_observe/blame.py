@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,22 @@ import numpy as np
 from jax import Array
 
 from funclip._base.checks import check_size
+from funclip._base.layers import Layers
 from funclip._base.order import Order
-from funclip._base.states import ClipState, GuardState, states_of
-from funclip._base.trees import Leaves, PyTree, leaf_ids
-from funclip._observe.metrics import find_states
+from funclip._base.states import AnyGuardState, ClipState, LossState, states_of
+from funclip._base.trees import Leaves, PyTree, is_fp8_state, leaf_ids
+from funclip._observe.metrics import Found, find_states, update_ratio
+
+Measured = Literal["grads", "updates", "params", "update_ratios"]
 
 
-def leaf_norms(opt_state: PyTree, params: PyTree) -> dict[str, Array]:
+def leaf_norms(opt_state: PyTree, params: PyTree, *, of: Measured = "grads") -> dict[str, Array]:
     """Each leaf's norm on the last step, before clipping, by its path in `params`.
 
     The clipper must have `track_leaves=True`. If it sees only some of the leaves, as under
-    `optax.masked` or `optax.partition`, call this outside `jit`.
+    `optax.masked` or `optax.partition`, call this outside `jit`. The layers of a stacked leaf
+    read "blocks/w[3]". Under `guard(track_updates=True)`, `of` may ask for the norms of the
+    "updates" or the "params", or for the first over the second.
 
     Example:
         >>> clipper = funclip.clip_by_global_norm(1.0, track_leaves=True)
@@ -29,13 +34,19 @@ def leaf_norms(opt_state: PyTree, params: PyTree) -> dict[str, Array]:
         >>> funclip.leaf_norms(state, grads)
         {'blocks/0/w': Array(5., dtype=float32)}
     """
-    states = {k: s for k, (_, s, _) in find_states(opt_state).items() if s.leaf_ids is not None}
-    if not states:
-        raise ValueError("No clipper keeps the leaves' norms. Pass it track_leaves=True.")
-    names = Leaves.of(params).names
-    if len(set(names)) < len(names):
+    if of not in get_args(Measured):
+        raise ValueError(f"of must be one of {get_args(Measured)}, got {of!r}.")
+    leaves = Leaves.of(params)
+    if len(set(leaves.names)) < len(leaves.names):
         raise ValueError('Two leaves have the same path. Does a key contain "/"?')
-    found = {prefix: _by_name(state, names) for prefix, state in states.items()}
+    found = {
+        prefix: _by_name(clipper.state, vector, leaves)
+        for prefix, clipper in find_states(opt_state).items()
+        if (vector := _kept(clipper, of)) is not None
+    }
+    if not found:
+        more = "" if of == "grads" else ", and its guard track_updates=True"
+        raise ValueError(f"No clipper keeps the leaves' norms. Pass it track_leaves=True{more}.")
     merged = {name: norm for norms in found.values() for name, norm in norms.items()}
     if len(merged) == sum(map(len, found.values())):
         return merged
@@ -75,7 +86,7 @@ def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyT
     a clipper with `track_leaves=True`, the error names the leaves to blame.
     """
     check_size("max_consecutive_skips", max_consecutive_skips, 1)
-    guards = states_of(GuardState, opt_state).values()
+    guards = states_of(AnyGuardState, opt_state).values()
     if not guards:
         raise ValueError("There is no funclip.guard in opt_state, so no step is ever skipped.")
     for guard in guards:
@@ -83,15 +94,17 @@ def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyT
         if (streak := int(guard.skip_state.skipped_streak.max())) >= max_consecutive_skips:
             state = guard.clip_state
             detail = "To have the leaves named, set track_leaves=True and pass params."
-            if params is not None and state.leaf_ids is not None:
+            if params is not None and state.leaf_grad_norms is not None:
                 detail = culprits({k: float(x.max()) for k, x in leaf_norms(state, params).items()})
-            raise streak_error(streak, float(state.grad_norm.max()), detail)
+            losses = getattr(guard, "loss_state", None)
+            raise streak_error(streak, float(state.grad_norm.max()), losses, detail)
 
 
-def streak_error(streak: int, norm: float, detail: str) -> RuntimeError:
+def streak_error(streak: int, norm: float, losses: LossState | None, detail: str) -> RuntimeError:
+    loss = "" if losses is None else f", and the last loss {np.max(losses.judged_loss):.4g}"
     return RuntimeError(
         f"The last {streak} steps were all skipped, so training has stopped moving. The last "
-        f"gradient norm was {norm:.4g}. {detail}"
+        f"gradient norm was {norm:.4g}{loss}. {detail}"
     )
 
 
@@ -104,18 +117,56 @@ def culprits(norms: Mapping[str, float], top: int = 5) -> str:
     return f"{'Non-finite' if bad else 'Largest'} leaves: {listed}{more}."
 
 
-def _by_name(state: ClipState, names: list[str]) -> dict[str, Array]:
-    ids: Any = state.leaf_ids
-    norms = jnp.unstack(jnp.asarray(state.leaf_grad_norms), axis=-1)
-    if len(norms) == len(names) and (len(names) > 1 or isinstance(ids, jax.core.Tracer)):
-        return dict(zip(names, norms, strict=True))  # no need to wait for the ids
-    if isinstance(ids, jax.core.Tracer):
+def _kept(clipper: Found, of: Measured) -> Array | None:
+    if of == "grads":
+        return clipper.state.leaf_grad_norms
+    norms = getattr(clipper.guard, "update_norms", None)
+    if norms is None or norms.leaf_update_norms is None:
+        return None
+    pair = {"updates": norms.leaf_update_norms, "params": norms.leaf_param_norms}
+    return pair[of] if of in pair else update_ratio(*pair.values())
+
+
+def _by_name(state: ClipState, vector: Array, leaves: Leaves) -> dict[str, Array]:
+    norms, runs = jnp.unstack(jnp.asarray(vector), axis=-1), jnp.ndim(state.grad_norm)
+    shapes: list[Any] = [()] * len(norms)  # of each leaf's layers; None for one that is set aside
+    if isinstance(state.leaf_ids, tuple | list):
+        shapes = [None if ids is None else ids.shape[runs:] for ids in state.leaf_ids]
+    names = _owners(jax.tree.leaves(state.leaf_ids), shapes, leaves, runs)
+    fp8 = {n for n, path in zip(leaves.names, leaves.paths, strict=True) if is_fp8_state(path)}
+    parts = [
+        None if name in fp8 else part
+        for name, shape in zip(names, shapes, strict=False)
+        if shape is not None
+        for part in Layers(shape=shape).names(name)
+    ]
+    return {part: x for part, x in zip(parts, norms, strict=False) if part is not None}
+
+
+def _owners(ids: list[Any], shapes: list[Any], leaves: Leaves, runs: int) -> list[str]:
+    """The name of the leaf that each of `shapes` is of."""
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in ids)
+    # flax's TrainState shows its optimizer all but the fp8 state.
+    real = [n for n, path in zip(leaves.names, leaves.paths, strict=True) if not is_fp8_state(path)]
+    for names in (leaves.names, real):
+        if len(names) == len(shapes) and (len(leaves.names) > 1 or is_traced):
+            return names  # no need to wait for the ids
+    if is_traced:
         raise ValueError("The clipper sees only some of params, so call leaf_norms outside jit.")
-    wanted = np.asarray(ids).reshape(-1, len(norms))[0].tolist()
-    remaining = zip(names, leaf_ids(names).tolist(), strict=True)
-    chosen = [next((name for name, id_ in remaining if id_ == w), None) for w in wanted]
-    if chosen == [None] and wanted == leaf_ids([""]).tolist():  # a clipper without leaves
-        return {}
-    if None in chosen:
-        raise ValueError("params lacks leaves that the clipper has. Pass the tree that init had.")
-    return dict(zip(map(str, chosen), norms, strict=True))
+    wanted = np.concatenate([np.asarray(x)[(0,) * runs].ravel() for x in ids]).tolist()
+    if wanted == leaf_ids([""]).tolist() and "" not in leaves.names:  # a clipper without leaves
+        return []
+    remaining, owners, part = iter(leaves.names), [], 0
+    for shape in shapes:
+        if shape is None:
+            owners.append("")
+            continue
+        first = "[0]" * len(shape)
+        owner = next((n for n in remaining if leaf_ids([n + first])[0] == wanted[part]), None)
+        if owner is None:
+            raise ValueError(
+                "params lacks leaves that the clipper has. Pass the tree that init had."
+            )
+        owners.append(owner)
+        part += math.prod(shape)
+    return owners

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,8 @@ class History:
         {'step': array([1, 2, 3]), 'grad_norm': array([5., 3., 4.], dtype=float32)}
     """
 
+    _runs: tuple[()] | list[int] = ()  # the run of each entry of `_steps`, if there are several
+
     def __init__(self) -> None:
         self._metrics, self._leaves = _Table(), _Table()
         self._steps: list[range] = []
@@ -36,31 +39,60 @@ class History:
         leaf_norms: Mapping[str, Any] | None = None,
         *,
         step: int | None = None,
+        run_axis: int | None = None,
     ) -> None:
         """Add one step of scalars, or several steps as vectors of one length.
 
         Add the loss, or any other number, as further keys. `step` numbers the first of these steps,
-        and by default follows the last, from 1.
+        and by default follows the last, from 1. Under `vmap` over seeds, `run_axis` is the further
+        axis that counts the runs. `columns` then has "run", and `run` picks one.
         """
         if not isinstance(metrics, Mapping) or not metrics or "step" in metrics:
             raise ValueError('metrics must be a dict of values, without the key "step".')
         values = [*metrics.values(), *(leaf_norms or {}).values()]
         shapes = {tuple(getattr(x, "shape", None) or np.shape(x)) for x in values}
-        if len(shapes) > 1 or len(shape := next(iter(shapes))) > 1:
-            raise ValueError(f"Values must be all scalars or all vectors alike, not {shapes}.")
+        shape, has_runs = list(next(iter(shapes))), run_axis is not None
+        if run_axis is not None and not -len(shape) <= run_axis < len(shape):
+            raise ValueError(f"run_axis {run_axis} doesn't fit values of shape {tuple(shape)}.")
+        if len(shapes) > 1 or len(shape) > 1 + has_runs:
+            raise ValueError(
+                f"Values must be all scalars or all vectors alike, not {shapes}. For several runs "
+                "at once, pass run_axis."
+            )
+        if (self._steps and has_runs != bool(self._runs)) or (has_runs and "run" in metrics):
+            raise ValueError('Pass run_axis always or never, and with it no key "run".')
+        runs_last = run_axis is not None and run_axis % len(shape) == 1
+        runs = 1 if run_axis is None else shape.pop(run_axis)
         count = shape[0] if shape else 1
         first = step if step is not None else self._steps[-1].stop if self._steps else 1
         steps = range(first, first + count)
         copies = _copy(metrics, self._length), _copy(leaf_norms or {}, self._length)
         for table, blocks in zip((self._metrics, self._leaves), copies, strict=True):
-            table.add(blocks)
-        self._steps.append(steps)
-        self._length += count
+            table.add(
+                [b._replace(values=b.values.swapaxes(1, 2)) if runs_last else b for b in blocks]
+            )
+        self._steps += [steps] * runs
+        self._length += count * runs
+        if has_runs:
+            self._runs = self._runs or []
+            self._runs += range(runs)
+
+    def run(self, index: int) -> "History":
+        """The history of one of the runs that were recorded with `run_axis`."""
+        if index not in self._runs:
+            raise ValueError(f"There is no run {index!r}, only {sorted(set(self._runs))}.")
+        one, rows = History(), self.columns()["run"] == index
+        one._steps = [steps for steps, n in zip(self._steps, self._runs, strict=True) if n == index]
+        one._length = int(rows.sum())
+        for theirs, ours in ((one._metrics, self._metrics), (one._leaves, self._leaves)):
+            theirs.add(ours.among(rows))
+        return one
 
     def columns(self, missing: float = np.nan) -> dict[str, np.ndarray]:
         """The steps and each metric, for `pandas.DataFrame`. `missing` fills the gaps."""
         steps = np.fromiter((step for steps in self._steps for step in steps), int)
-        return {"step": steps, **self._metrics.columns(self._length, missing)}
+        runs = {"run": np.repeat(self._runs, list(map(len, self._steps)))} if self._runs else {}
+        return {"step": steps, **runs, **self._metrics.columns(self._length, missing)}
 
     def leaf_columns(self) -> dict[str, np.ndarray]:
         """Each leaf's norm at each step, and zero where none was recorded."""
@@ -94,9 +126,19 @@ class _Table:
             )
         del self.in_flight[:count]
 
+    def among(self, rows: np.ndarray) -> list[_Block]:
+        """The blocks, cut down to a mask of rows."""
+        self.settle(len(self.in_flight))
+        before = np.cumsum(rows) - rows
+        return [
+            _Block(int(before[row]), names, values[:, rows[row : row + values.shape[1]]])
+            for row, names, values in self.settled
+            if rows[row : row + values.shape[1]].any()
+        ]
+
     def columns(self, length: int, missing: float) -> dict[str, np.ndarray]:
         self.settle(len(self.in_flight))
-        index = {name: i for i, name in enumerate(dict.fromkeys(sum(self.name_lists, ())))}
+        index = {name: i for i, name in enumerate(dict.fromkeys(chain(*self.name_lists)))}
         rows = {names: np.array([index[name] for name in names]) for names in self.name_lists}
         dtype = np.result_type(np.float32, *{block.values.dtype for block in self.settled})
         table = np.full((len(index), length), missing, dtype)

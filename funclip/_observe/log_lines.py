@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any
 
 import jax
-import optax
+import numpy as np
 from jax import Array
 
-from funclip._base.states import states_of
+from funclip._base.states import groups_of
 from funclip._base.trees import PyTree
 from funclip._observe.metrics import find_states, state_metrics
 from funclip._observe.switches import interval, log
@@ -26,18 +26,15 @@ def log_grad_norm(opt_state: PyTree, *, every: int | None = None) -> None:
     """
     if not (every := log_interval("every", every)):
         return
-    accumulators = states_of(optax.MultiStepsState, opt_state)
-    for prefix, (path, state, guard) in find_states(opt_state).items():
-        values = state_metrics(state)
+    for prefix, (state, guard, stale) in find_states(opt_state).items():
         due = (state.step_count > 0) & (state.step_count % every == 0)
-        # While gradients accumulate, the state still describes the step before.
-        for outer, accumulator in accumulators.items():
-            if path[: len(outer)] == outer:
-                due &= accumulator.mini_step == 0
+        due = due if stale is None else due & ~stale
+        groups = {prefix + label: x for label, x in groups_of(state).items()}
+        lines = {prefix.removesuffix("/"): state, **groups}
+        values = [state_metrics(x) for x in lines.values()]
         if guard is not None:
-            due &= guard.micro_step == 0
-            values["skipped"] = guard.skip_state.skipped
-        write = partial(_write, prefix.removesuffix("/"))
+            values[0]["skipped"] = guard.skip_state.skipped
+        write = partial(_write, list(lines))
         if isinstance(due, jax.core.Tracer):
             send = partial(jax.debug.callback, write)
             jax.lax.cond(due, send, lambda *_: None, due, state.step_count, values)
@@ -58,12 +55,19 @@ def log_line(rank: int, step: int, values: Mapping[str, Any], label: str = "") -
         "limit": values.get("clip_threshold"),
         "factor": values.get("clip_scale"),
         "skipped": values.get("skipped"),
+        "run": values.get("run"),
     }
     words = [f"{name}={float(x):.6g}" for name, x in fields.items() if x is not None]
     log(" ".join([f"grad_norm rank={rank} step={step}", *words, *[f"of={label!r}"] * bool(label)]))
 
 
-def _write(label: str, due: Array, step: Array, values: Mapping[str, Array]) -> None:
-    if due.ravel()[0]:  # under vmap both branches run, and pmap keeps a copy for each device
-        first = {name: x.ravel()[0] for name, x in jax.device_get(values).items()}
-        log_line(jax.process_index(), int(step.ravel()[0]), first, label)
+def _write(labels: list[str], due: Array, step: Array, values: list[dict[str, Array]]) -> None:
+    """A state under `vmap` holds several runs. Inside `vmap`, this is called for each."""
+    on_several = isinstance(step, Array) and len(step.sharding.device_set) > 1
+    due, step, values = jax.tree.map(np.ravel, jax.device_get((due, step, values)))
+    alike = (np.array_equal(x[1:], x[:-1], equal_nan=True) for x in jax.tree.leaves(values))
+    runs = 1 if on_several and all(alike) else len(due)  # pmap keeps a copy for each device
+    for run in np.flatnonzero(due[:runs]):
+        for label, found in zip(labels, values, strict=True):
+            line = {name: x[run] for name, x in found.items()} | ({"run": run} if runs > 1 else {})
+            log_line(jax.process_index(), int(step[run]), line, label)

@@ -1,23 +1,40 @@
 """Read what the clippers did from an optimizer's state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
-from funclip._base.states import ClipState, GuardState, SkipState, states_of
+from funclip._base.debug_flags import without_false_alarms
+from funclip._base.states import AnyGuardState, ClipState, groups_of, states_of
 from funclip._base.trees import PyTree
 
 
+class Found(NamedTuple):
+    """A clipper in an optimizer's state."""
+
+    state: ClipState
+    guard: AnyGuardState | None
+    stale: Array | None  # whether the last call left it as it was; None if no call can
+
+
+@without_false_alarms
 def metrics(opt_state: PyTree) -> dict[str, Array]:
     """What clipping did on the last step, as a dict of scalars. Works inside `jit` too.
 
     The keys are `grad_norm` (before clipping), `clipped_grad_norm`, `clip_scale`,
-    `clip_threshold` and `clip_rate` (the share of steps clipped so far). Under `guard` there are
-    also `skipped`, `skipped_total`, `skipped_streak` and `loss_scale`. With several clippers,
-    each key is led by what tells them apart, as in "actor/grad_norm".
+    `clip_threshold` and `clip_rate` (the share of steps clipped so far). With several clippers or
+    groups, each key is led by what tells them apart, as in "actor/grad_norm". A clipper that
+    doesn't run on every call also has `stale`: 1 if its figures are of an earlier call.
+
+    Under `guard` there are also `stepped` (on this call), `skipped`, `skipped_total`,
+    `skipped_streak` and `loss_scale`, and a key for each reason to skip: `skipped_nonfinite`,
+    `skipped_spike` and `skipped_bad_limit`. Its options add more; see the manual.
 
     Example:
         >>> optimizer = optax.chain(funclip.clip_by_global_norm(1.0), optax.adam(1e-3))
@@ -26,11 +43,19 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
         >>> print(funclip.metrics(state)["clip_scale"])
         0.2
     """
-    return {
-        prefix + name: value
-        for prefix, (_, state, guard) in find_states(opt_state).items()
-        for name, value in (state_metrics(state) | _guard_metrics(guard)).items()
-    }
+    found = {}
+    for prefix, (state, guard, stale) in find_states(opt_state).items():
+        values = state_metrics(state)
+        if guard is not None:
+            values |= (
+                skip_metrics(guard) | {"loss_scale": guard.loss_scale} | _update_metrics(guard)
+            )
+        if stale is not None:
+            values["stale"] = stale.astype(jnp.float32)
+            if guard is not None:
+                values["stepped"] *= 1 - values["stale"]
+        found |= {prefix + name: x for name, x in values.items()}
+    return found
 
 
 def state_metrics(state: ClipState) -> dict[str, Array]:
@@ -44,33 +69,82 @@ def state_metrics(state: ClipState) -> dict[str, Array]:
         "sharded_grad_norm": state.sharded_grad_norm,
         "replicated_grad_norm": state.replicated_grad_norm,
     }
+    for label, group in groups_of(state).items():
+        values |= {f"{label}/{name}": x for name, x in state_metrics(group).items()}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def skip_metrics(state: SkipState) -> dict[str, Array]:
-    names = "skipped", "skipped_total", "skipped_streak"
-    return {name: getattr(state, name).astype(jnp.float32) for name in names}  # as loggers want
+def skip_metrics(state: Any) -> dict[str, Array]:
+    """Of a guard's state or the bridge's. The reasons follow from what both have kept."""
+    skips, norm = state.skip_state, state.clip_state.grad_norm
+    skipped, finite = skips.skipped == 1, jnp.isfinite(norm)
+    limit, losses = (getattr(state, name, None) for name in ("skip_threshold", "loss_state"))
+    limits = [state.clip_state.clip_threshold, limit, losses and losses.loss_threshold]
+    bad_limit = finite & reduce(jnp.logical_or, map(jnp.isnan, jax.tree.leaves(limits)))
+    spike = finite & (~bad_limit if limit is None else norm > limit)
+    reasons = {"skipped_spike": spike, "skipped_bad_limit": bad_limit}
+    values = {} if limit is None else {"skip_threshold": limit}
+    if losses is not None:
+        loss = losses.judged_loss
+        reasons["skipped_loss"] = ~jnp.isfinite(loss) | (loss > losses.loss_threshold)
+        values |= {"judged_loss": loss, "loss_threshold": losses.loss_threshold}
+    # With no other reason, a GradScaler found an overflow in what isn't measured here.
+    reasons["skipped_nonfinite"] = ~finite | ~reduce(jnp.logical_or, reasons.values())
+    counts = {
+        "stepped": ~skipped & (state.clip_state.step_count > 0),
+        "skipped": skipped,
+        "skipped_total": skips.skipped_total,
+        "skipped_streak": skips.skipped_streak,
+        **{name: skipped & holds for name, holds in reasons.items()},
+    }
+    return {name: x.astype(jnp.float32) for name, x in counts.items()} | values  # as loggers want
 
 
-def _guard_metrics(guard: GuardState | None) -> dict[str, Array]:
-    return (
-        {} if guard is None else {**skip_metrics(guard.skip_state), "loss_scale": guard.loss_scale}
-    )
+def update_ratio(update_norm: Array, param_norm: Array) -> Array:
+    """Zero for weights of zero, such as new biases, against which any step would be infinite."""
+    return jnp.where(param_norm == 0, 0, update_norm / jnp.where(param_norm == 0, 1, param_norm))
 
 
-def find_states(opt_state: PyTree) -> dict[str, tuple[KeyPath, ClipState, GuardState | None]]:
-    """Each clipper's path and state, and its guard's state, by the prefix of its metrics."""
-    found = states_of(ClipState, opt_state)
+def _update_metrics(guard: AnyGuardState) -> dict[str, Array]:
+    if (norms := getattr(guard, "update_norms", None)) is None:
+        return {}
+    pair = {"update_norm": norms.update_norm, "param_norm": norms.param_norm}
+    return pair | {"update_ratio": update_ratio(**pair)}
+
+
+def find_states(opt_state: PyTree) -> dict[str, Found]:
+    """Each clipper, by the prefix of its metrics."""
+    found = dict(_clippers(opt_state, (), None))
     if not found:
         raise ValueError(
             f"There is no funclip clipper in this {type(opt_state).__name__}. Pass the state of an "
             "optimizer that has one."
         )
-    guards = {
-        (*p, GetAttrKey("clip_state")): s for p, s in states_of(GuardState, opt_state).items()
-    }
-    entries = [(path, state, guards.get(path)) for path, state in found.items()]
-    return dict(zip(_prefixes(list(found)), entries, strict=True))
+    return dict(zip(_prefixes(list(found)), found.values(), strict=True))
+
+
+def _clippers(tree: PyTree, at: KeyPath, stale: Array | None) -> Iterator[tuple[KeyPath, Found]]:
+    """Walks down through the wrappers that may leave their inner state as it was."""
+
+    def or_if(held: Array) -> Array:
+        return held if stale is None else stale | held
+
+    kinds = ClipState | AnyGuardState | optax.MultiStepsState | optax.ApplyIfFiniteState
+    for below, node in states_of(kinds, tree).items():
+        path, inner = (*at, *below), "inner_state"
+        if isinstance(node, ClipState):
+            yield path, Found(node, None, stale)
+            continue
+        if isinstance(node, optax.MultiStepsState):
+            held, inner = node.mini_step != 0, "inner_opt_state"
+        elif isinstance(node, optax.ApplyIfFiniteState):
+            held = jnp.logical_not(node.last_finite)
+        else:
+            waits = node.micro_step != 0
+            own = stale if node.grad_mean is None else or_if(waits)
+            yield (*path, GetAttrKey("clip_state")), Found(node.clip_state, node, own)
+            held = waits | (node.skip_state.skipped == 1)
+        yield from _clippers(getattr(node, inner), (*path, GetAttrKey(inner)), or_if(held))
 
 
 def _prefixes(paths: Sequence[KeyPath]) -> list[str]:

@@ -20,7 +20,7 @@ def plot_norms(history: History, ax: "Axes | None" = None, *, prefix: str = "") 
         ax: where to draw; by default, a new figure.
         prefix: with several clippers, that of the one to plot, such as "actor/".
     """
-    columns = history.columns(missing=-1)
+    columns = _of_one_run(history).columns(missing=-1)
     if prefix + "grad_norm" not in columns:
         raise ValueError(f"The history has no {prefix + 'grad_norm'!r}, only {list(columns)}.")
     recorded = columns[prefix + "grad_norm"] != -1  # other rows may hold a validation loss, say
@@ -76,7 +76,7 @@ def plot_leaf_norms(history: History, ax: "Axes | None" = None) -> "Axes":
     Where leaves or steps outnumber the pixels, a cell shows the largest of those that it covers.
     The leaf with the largest norm is always among those labelled.
     """
-    leaves = history.leaf_columns()
+    leaves = _of_one_run(history).leaf_columns()
     if not leaves:
         raise ValueError("The history has no leaf norms. Pass leaf_norms to record.")
     names, steps = list(leaves), history.columns()["step"]
@@ -102,6 +102,12 @@ def plot_leaf_norms(history: History, ax: "Axes | None" = None) -> "Axes":
     ax.set_yticks(rows, labels, fontsize=8, parse_math=False, usetex=False)
     ax.set(xlabel="step", ylim=(len(names) - 0.5, -0.5))
     return ax
+
+
+def _of_one_run(history: History) -> History:
+    if history._runs:
+        raise ValueError("The history has several runs. Plot one, such as history.run(0).")
+    return history
 
 
 def _axes(ax: "Axes | None", height: float) -> Any:

@@ -5,13 +5,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from funclip._base.trees import widen
+from funclip._steps.layout import Layout, part_ranges
 from funclip._steps.limits import Factor
 
 
-def scale_leaves(leaves: list[Array], factor: Factor) -> list[Array]:
+def scale_leaves(layout: Layout, factor: Factor) -> list[Array]:
+    """By one factor, or by one for each part."""
+    leaves, stacks = layout.leaves.values, [place.layers for place in layout.places]
     if factor.value.ndim == 0:
         return [scale(x, factor) for x in leaves]
-    return [scale(x, Factor(factor.value[i], factor.shift[i])) for i, x in enumerate(leaves)]
+    return [
+        scale(x, Factor(*(layers.along(by[parts.start : parts.stop], x.ndim) for by in factor)))
+        for x, layers, parts in zip(leaves, stacks, part_ranges(stacks), strict=True)
+    ]
 
 
 @jax.jit

@@ -1,7 +1,7 @@
-"""Step 2, combine: across leaves and devices, each element counted once."""
+"""Step 2, combine: across parts and devices, each element counted once."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 
 import jax
@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from funclip._base.debug_flags import without_false_alarms
 from funclip._base.order import ABSENT, EUCLIDEAN, Order
 from funclip._base.parts import Norms
 from funclip._base.trees import Leaves, PyTree, norm_dtype, widen
-from funclip._steps.measure import measure
-from funclip._steps.shards import Placement, check_specs, find_placements
+from funclip._steps.layout import Layout, Place, part_ranges
+from funclip._steps.measure import layer_norms, measure
+from funclip._steps.shards import Placement, check_specs
 
 
+@without_false_alarms
 def global_norm(
     tree: PyTree, norm_type: float | str = 2, *, shard_specs: PyTree = None, float64: bool = False
 ) -> Array:
@@ -33,74 +36,114 @@ def global_norm(
     """
     order = Order.parse(norm_type)
     check_specs(shard_specs)
-    return tree_norms(Leaves.of_gradients(tree), order, shard_specs, float64).total
+    return tree_norms(Layout.of(Leaves.of_gradients(tree), shard_specs), order, float64).total
 
 
-def tree_norms(leaves: Leaves, order: Order, shard_specs: PyTree, float64: bool) -> Norms:
-    dtype = norm_dtype(leaves.values, float64)
-    return _compiled_norms(leaves.values, order, dtype, find_placements(leaves, shard_specs))
+def tree_norms(layout: Layout, order: Order, float64: bool, groups: Iterable[str] = ()) -> Norms:
+    values = layout.leaves.values
+    return _compiled_norms(values, order, norm_dtype(values, float64), layout.places, tuple(groups))
 
 
+@without_false_alarms
 def local_norm(values: list[Array]) -> Array:
     """The 2-norm of what this device holds."""
-    return _compiled_norms(
-        values, EUCLIDEAN, norm_dtype(values), (Placement(),) * len(values)
-    ).total
+    places = (Place(),) * len(values)
+    return _compiled_norms(values, EUCLIDEAN, norm_dtype(values), places, ()).total
 
 
-def summarize(norms: Array, is_sharded: Array | np.ndarray, order: Order) -> Norms:
-    """Add up a vector of the norms of whole leaves, some of which may be ABSENT."""
+def summarize(
+    norms: Array, is_sharded: Array | np.ndarray, order: Order, groups: Mapping[str, Sequence[int]]
+) -> Norms:
+    """Add up a vector of the norms of whole parts, some of which may be ABSENT."""
+    if not norms.size:  # it keeps one slot, since checkpointers refuse empty arrays
+        norms, is_sharded = jnp.full(1, ABSENT, norms.dtype), np.zeros(1, bool)
     masks = jnp.stack([jnp.ones_like(is_sharded), is_sharded, ~is_sharded])
     parts = jax.vmap(order.combine)(jnp.where(masks, norms[None], ABSENT))
     total, sharded, replicated = jnp.where(parts < 0, 0, parts)
-    return Norms(total, jnp.where(norms < 0, 0, norms), sharded, replicated)
+    indices = {label: np.array(members, np.int32) for label, members in groups.items()}
+    by_group = {
+        label: summarize(norms[i], is_sharded[i], order, {}) for label, i in indices.items()
+    }
+    return Norms(total, jnp.where(norms < 0, 0, norms), sharded, replicated, by_group)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+@partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3, 4))
 def _norms(
-    leaves: list[Array], order: Order, dtype: np.dtype, placements: Sequence[Placement]
+    leaves: list[Array],
+    order: Order,
+    dtype: np.dtype,
+    places: Sequence[Place],
+    groups: Sequence[str],
 ) -> Norms:
-    groups = defaultdict(list)
-    for i, x in enumerate(leaves):
+    alike = defaultdict(list)  # leaves whose norms share a collective
+    for i, (x, place) in enumerate(zip(leaves, places, strict=True)):
         if x.size:
-            groups[placements[i]].append(i)
-    # A tree without leaves keeps one slot, since checkpointers refuse empty arrays.
-    norms = jnp.full(len(leaves) or 1, ABSENT, dtype)
-    for placement, indices in groups.items():
-        measured, local = measure([leaves[i] for i in indices], order, dtype)
-        norms = norms.at[np.array(indices)[measured]].set(placement.combine(local, order))
-    return summarize(norms, np.array([bool(s.shards) for s in placements or [Placement()]]), order)
+            alike[Placement(place.placement.shards, place.placement.copies)].append(i)
+    ranges = part_ranges([place.layers for place in places])
+    norms = jnp.full(sum(map(len, ranges)), ABSENT, dtype)
+    for placement, indices in alike.items():
+        owners, local = [], []
+        if whole := [i for i in indices if not places[i].layers.dims]:
+            measured, found = measure([leaves[i] for i in whole], order, dtype)
+            owners, local = [whole[n] for n in measured], [found]
+        for i in indices:
+            if (layers := places[i].layers).dims:
+                owners.append(i)
+                local.append(layers.as_parts(layer_norms(leaves[i], layers, order, dtype), ABSENT))
+        parts = np.array([part for i in owners for part in ranges[i]])
+        norms = norms.at[parts].set(placement.combine(jnp.concatenate(local), order))
+    by_part = [place for place, parts in zip(places, ranges, strict=True) for _ in parts]
+    members = {label: [n for n, x in enumerate(by_part) if x.group == label] for label in groups}
+    return summarize(norms, np.array([bool(x.placement.shards) for x in by_part]), order, members)
 
 
 @_norms.defjvp
 def _norms_jvp(
     order: Order,
     dtype: np.dtype,
-    placements: Sequence[Placement],
+    places: Sequence[Place],
+    groups: Sequence[str],
     primals: tuple[list[Array]],
     tangents: tuple[list[Array]],
 ) -> tuple[Norms, Norms]:
-    # The total is differentiated by the values themselves. By way of the leaves' norms, its
+    # Totals are differentiated by the values themselves. By way of the leaves' norms, their
     # second derivative would be wrong wherever a whole leaf is zero.
-    (leaves,), (changes,) = primals, tangents
-    norms = _norms(leaves, order, dtype, placements)
+    values, along = ([widen(x, dtype) for x in leaves] for (leaves,) in (primals, tangents))
+    norms = _norms(*primals, order, dtype, places, groups)
 
-    def derivative(norm: Array, indices: Sequence[int]) -> Array:
+    def of_total(norm: Array, indices: Sequence[int]) -> Array:
         def total(terms: list[Array]) -> Array:
-            sums = (placements[i].sum(term) for i, term in zip(indices, terms, strict=True))
+            sums = (places[i].placement.sum(x.sum()) for i, x in zip(indices, terms, strict=True))
             return sum(sums, jnp.zeros_like(norm))
 
-        values, along = ([widen(xs[i], dtype) for i in indices] for xs in (leaves, changes))
-        return order.derivative(norm, values, along, total)
+        chosen = ([xs[i] for i in indices] for xs in (values, along))
+        return order.derivative(norm, *chosen, total)
 
-    every = range(len(leaves))
-    each = [derivative(norms.parts[i], [i]) for i in every]
-    return norms, Norms(
-        total=derivative(norms.total, every),
-        parts=jnp.stack(each) if each else jnp.zeros_like(norms.parts),
-        sharded=derivative(norms.sharded, [i for i in every if placements[i].shards]),
-        replicated=derivative(norms.replicated, [i for i in every if not placements[i].shards]),
-    )
+    def of_parts(parts: Array, i: int) -> Array:
+        (placement, layers, _), ndim = places[i], values[i].ndim
+
+        def total(terms: list[Array]) -> Array:
+            return placement.sum(layers.as_parts(terms[0].sum(layers.within(ndim)), 0))
+
+        return order.derivative(layers.along(parts, ndim), [values[i]], [along[i]], total)
+
+    def of_all(norms: Norms, indices: Sequence[int]) -> Norms:
+        ranges = zip(indices, part_ranges([places[i].layers for i in indices]), strict=True)
+        each = [of_parts(norms.parts[r.start : r.stop], i) for i, r in ranges if r]
+        return Norms(
+            total=of_total(norms.total, indices),
+            parts=jnp.concatenate(each) if each else jnp.zeros_like(norms.parts),
+            sharded=of_total(norms.sharded, [i for i in indices if places[i].placement.shards]),
+            replicated=of_total(
+                norms.replicated, [i for i in indices if not places[i].placement.shards]
+            ),
+            groups={
+                label: of_all(theirs, [i for i in indices if places[i].group == label])
+                for label, theirs in norms.groups.items()
+            },
+        )
+
+    return norms, of_all(norms, range(len(values)))
 
 
-_compiled_norms = jax.jit(_norms, static_argnums=(1, 2, 3))
+_compiled_norms = jax.jit(_norms, static_argnums=(1, 2, 3, 4))

@@ -4,63 +4,31 @@
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.typing import ArrayLike
 
-from funclip._base.checks import check_non_negative
 from funclip._base.order import Order
-from funclip._base.parts import Grouping, Norms
-from funclip._base.states import ClipState, SkipState
-from funclip._steps.limits import Factor, Rule, clip_factor, next_limit, select
-from funclip._steps.scaling import LossScale, next_scale
+from funclip._base.parts import GroupPerPart, Norms
+from funclip._base.states import ClipState, GroupStates, SkipState, groups_of
+from funclip._steps.limits import Factor, clip_factor, next_limit, select
+from funclip._steps.policy import Policy, State
+from funclip._steps.scaling import next_scale
 
 
-@dataclass(frozen=True, eq=False)
-class Policy:
-    """The settings of a decision.
+class Clipping(NamedTuple):
+    """What to do to the gradients. With `groups`, each of them says it for its own leaves."""
 
-    Attributes:
-        bounds_norm: whether the limit is on the groups' norms. If it is on values or units, the
-            caller applies it, and tells `record` what came of that.
-        skip_rule: with one, a step is skipped if its norm is non-finite or above that limit.
-        scaling: how the loss scale moves, if it is ours to move.
-    """
-
-    grouping: Grouping
-    rule: Rule
-    order: Order
-    eps: ArrayLike = 0.0
-    bounds_norm: bool = True
-    skip_rule: Rule | None = None
-    scaling: LossScale | None = None
-
-    def __post_init__(self) -> None:
-        check_non_negative("eps", self.eps)
-
-    def init_skips(self, norm: Array) -> SkipState:
-        rule_state = self.skip_rule.init(jnp.zeros_like(norm)) if self.skip_rule else ()
-        skipped, total, streak = (jnp.zeros((), jnp.int32) for _ in range(3))
-        return SkipState(skipped, total, streak, rule_state)
-
-
-class State(NamedTuple):
-    """What a decision reads and moves. A caller that can't skip, or doesn't scale, gives None."""
-
-    clip_state: ClipState
-    skip_state: SkipState | None = None
-    loss_scale: Array | None = None
-    finite_streak: Array | None = None
+    factor: Factor  # for all parts or for each; it unscales, and meets a limit on the norm
+    limit: Array
+    fired: Array
+    groups: Mapping[str, "Clipping"]
 
 
 class Decision(NamedTuple):
-    factor: Factor  # for all parts or for each; it unscales, and meets a limit on the norm
-    limit: Array
+    clipping: Clipping
     skipped: Array
     bad_limit: Array  # a schedule or rule gave a negative or NaN limit for a finite norm
 
@@ -77,43 +45,41 @@ def decide(
     """Unscale, find the limits and factors, judge the step, and move the histories and the scale.
 
     Args:
-        extra: the extra arguments of `update`, for the rules.
+        extra: the extra arguments of `update`, for the rules. The loss is "value".
         overflowed: the finding of a loss scaler that isn't ours.
         already_unscaled: the norms are, though the gradients are not. Ranks whose scales differ
             must unscale before they can combine.
     """
-    order, grouping, old = policy.order, policy.grouping, state.clip_state
+    old, skips = state.clip_state, state.skip_state
     unscale = None if state.loss_scale is None else 1 / state.loss_scale.astype(norms.total.dtype)
     if unscale is not None and not already_unscaled:
-        norms = norms.rescale(order, unscale)
-    bounded, finite = grouping.group_norms(norms), jnp.isfinite(norms.total)
-    limit, rule_state = next_limit(policy.rule, bounded, old.rule_state, **extra)
-    clip_state = _report(old, norms, limit)
-
+        norms = norms.rescale(policy.order, unscale)
+    clipping, clip_state = _limit(policy, norms, old, extra, unscale, can_skip=skips is not None)
+    finite = jnp.isfinite(norms.total)
     bad_limit, skipped = jnp.isnan(clip_state.clip_threshold) & finite, jnp.zeros((), bool)
-    if state.skip_state is not None:
-        skipped, skip_state = _judge(policy, norms, bad_limit, overflowed, state.skip_state, extra)
-        state = state._replace(skip_state=skip_state)
-        rule_state = select(~skipped, rule_state, old.rule_state)
-        limit = jnp.where(bad_limit, 0, limit)  # no NaN for a caller who doesn't read the verdict
-    state = state._replace(clip_state=clip_state._replace(rule_state=rule_state))
-
-    factor = Factor(*jnp.ones(2, bounded.dtype))
-    if policy.bounds_norm:
-        factor = clip_factor(bounded + jnp.asarray(policy.eps, bounded.dtype), limit)
-        clipped = order.rescale(order.rescale(bounded, factor.value), factor.shift)
-        state = record(state, grouping.total(order, clipped, norms), ~factor.is_one.all())
-        factor = Factor(*map(grouping.for_parts, factor))
-    if unscale is not None:
-        factor = factor._replace(shift=factor.shift * unscale)
+    if skips is not None:
+        skipped = bad_limit if overflowed is None else bad_limit | overflowed | ~finite
+        skipped, state = _judge(policy, norms.total, skipped, state, skips, extra)
+        clip_state = forget_if(skipped, clip_state, old)
     if policy.scaling is not None:
         scale, streak = next_scale(policy.scaling, state.loss_scale, state.finite_streak, finite)
         state = state._replace(loss_scale=scale, finite_streak=streak)
-    return Decision(factor, limit, skipped, bad_limit), state
+    return Decision(clipping, skipped, bad_limit), state._replace(clip_state=clip_state)
+
+
+def forget_if(skipped: Array, new: ClipState, old: ClipState) -> ClipState:
+    """A skipped step is reported, but moves no history and doesn't count as clipped."""
+    if groups := groups_of(new):
+        before = groups_of(old)
+        history = GroupStates({k: forget_if(skipped, x, before[k]) for k, x in groups.items()})
+    else:
+        history = select(~skipped, new.rule_state, old.rule_state)
+    count = jnp.where(skipped, old.clip_count, new.clip_count)
+    return new._replace(rule_state=history, clip_count=count)
 
 
 def record(state: State, clipped_norm: Array, fired: Array) -> State:
-    """Note what clipping did. A skipped step is reported, but doesn't count as clipped."""
+    """Note what clipping did. For limits on values and units, the caller finds that out."""
     old = state.clip_state
     norm = old.grad_norm
     after = jnp.where(fired, clipped_norm.astype(norm.dtype), norm)
@@ -128,51 +94,97 @@ def record(state: State, clipped_norm: Array, fired: Array) -> State:
     return state._replace(clip_state=new)
 
 
-def _judge(
+def record_groups(order: Order, state: State, groups: dict[str, ClipState], fired: Array) -> State:
+    """Note what clipping did to the whole, from what it did to each group."""
+    total, members = state.clip_state.grad_norm, groups.values()
+    before = Norms(total, jnp.stack([x.grad_norm for x in members]), total, total)
+    after = GroupPerPart().total(order, jnp.stack([x.clipped_grad_norm for x in members]), before)
+    whole = state.clip_state._replace(rule_state=GroupStates(groups))
+    return record(state._replace(clip_state=whole), after, fired)
+
+
+def _limit(
     policy: Policy,
     norms: Norms,
-    bad_limit: Array,
-    overflowed: Array | None,
-    state: SkipState,
+    old: ClipState,
     extra: Mapping[str, Any],
-) -> tuple[Array, SkipState]:
-    skipped, nonfinite, rule_state = bad_limit, ~jnp.isfinite(norms.total), state.skip_rule_state
-    if overflowed is not None:
-        skipped |= overflowed | nonfinite
+    unscale: Array | None,
+    can_skip: bool,
+) -> tuple[Clipping, ClipState]:
+    """The factors, and the state as it will be if the step is taken."""
+    order, bounded = policy.order, policy.grouping.group_norms(norms)
+    factor, fired, groups, states = Factor(*jnp.ones(2, bounded.dtype)), jnp.array(False), {}, {}
+    for label, theirs in policy.groups.items():
+        groups[label], states[label] = _limit(
+            theirs, norms.groups[label], groups_of(old)[label], extra, unscale, can_skip
+        )
+        fired |= groups[label].fired
+    if groups:
+        limit, history = jnp.stack([x.clip_threshold for x in states.values()]), GroupStates(states)
+    else:
+        limit, history = next_limit(policy.rule, bounded, old.rule_state, extra)
+    state = State(_report(old, norms, limit)._replace(rule_state=history))
+    if can_skip:  # no NaN for a caller who doesn't read the verdict
+        is_bad = jnp.isnan(state.clip_state.clip_threshold) & jnp.isfinite(norms.total)
+        limit = jnp.where(is_bad, 0, limit)
+
+    if policy.bounds_norm and groups:
+        state = record_groups(order, state, states, fired)
+    elif policy.bounds_norm:
+        factor = clip_factor(bounded + jnp.asarray(policy.eps, bounded.dtype), limit)
+        clipped = order.rescale(order.rescale(bounded, factor.value), factor.shift)
+        fired = ~factor.is_one.all()
+        state = record(state, policy.grouping.total(order, clipped, norms), fired)
+    if unscale is not None:
+        factor = factor._replace(shift=factor.shift * unscale)
+    return Clipping(factor, limit, fired, groups), state.clip_state
+
+
+def _judge(
+    policy: Policy,
+    norm: Array,
+    skipped: Array,
+    state: State,
+    skips: SkipState,
+    extra: Mapping[str, Any],
+) -> tuple[Array, State]:
+    history = skips.skip_rule_state
     if policy.skip_rule is not None:
-        limit, rule_state = next_limit(policy.skip_rule, norms.total, rule_state, **extra)
-        skipped |= nonfinite | ~(norms.total <= limit)
-    return skipped, SkipState(
+        limit, history = next_limit(policy.skip_rule, norm, history, extra)
+        skipped |= ~(jnp.isfinite(norm) & (norm <= limit))
+        state = state._replace(skip_threshold=_noted(state.skip_threshold, limit))
+    if policy.loss_rule is not None and (old := state.loss_state) is not None:
+        loss = extra["value"].astype(old.judged_loss.dtype)
+        limit, losses = next_limit(policy.loss_rule, loss, old.loss_rule_state, extra, signed=True)
+        skipped |= ~(jnp.isfinite(loss) & (loss <= limit))
+        judged = old._replace(judged_loss=loss, loss_threshold=limit, loss_rule_state=losses)
+        state = state._replace(loss_state=judged)
+    skips = SkipState(
         skipped=skipped.astype(jnp.int32),
-        skipped_total=_count(skipped, state.skipped_total),
-        skipped_streak=jnp.where(skipped, optax.safe_increment(state.skipped_streak), 0),
-        skip_rule_state=rule_state,
+        skipped_total=_count(skipped, skips.skipped_total),
+        skipped_streak=jnp.where(skipped, optax.safe_increment(skips.skipped_streak), 0),
+        skip_rule_state=history,
     )
+    return skipped, state._replace(skip_state=skips)
 
 
 def _report(state: ClipState, norms: Norms, limit: Array) -> ClipState:
-    for ids in jax.tree.leaves(state.leaf_ids):
-        if ids.shape != norms.parts.shape:
-            raise ValueError(
-                f"The gradients have {norms.parts.size} leaves, but the state was made for "
-                f"{ids.size}. Call init on a tree like theirs."
-            )
-
-    def noted(old: Any, new: Array) -> Any:
-        """Widened to the state's dtype if that is wider, so that `scan` can carry it."""
-        if old is None:
-            return None
-        return new.astype(old.dtype) if old.dtype.itemsize > new.dtype.itemsize else new
-
     largest = jnp.where(jnp.isnan(limit).any(), jnp.nan, limit.max())  # a large max drops NaN
     return state._replace(
-        grad_norm=noted(state.grad_norm, norms.total),
-        clip_threshold=noted(state.clip_threshold, largest),
+        grad_norm=_noted(state.grad_norm, norms.total),
+        clip_threshold=_noted(state.clip_threshold, largest),
         step_count=optax.safe_increment(state.step_count),
-        sharded_grad_norm=noted(state.sharded_grad_norm, norms.sharded),
-        replicated_grad_norm=noted(state.replicated_grad_norm, norms.replicated),
-        leaf_grad_norms=noted(state.leaf_grad_norms, norms.parts),
+        sharded_grad_norm=_noted(state.sharded_grad_norm, norms.sharded),
+        replicated_grad_norm=_noted(state.replicated_grad_norm, norms.replicated),
+        leaf_grad_norms=_noted(state.leaf_grad_norms, norms.parts),
     )
+
+
+def _noted(old: Any, new: Array) -> Any:
+    """Widened to the state's dtype if that is wider, so that `scan` can carry it."""
+    if old is None:
+        return None
+    return new.astype(old.dtype) if old.dtype.itemsize > new.dtype.itemsize else new
 
 
 def _count(happened: Array, count: Array) -> Array:

@@ -1,6 +1,6 @@
 """A limit from a constant, a schedule or a rule, and the factor that meets it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -35,8 +35,12 @@ class TrustedRule(Rule):
     """A rule that can't give a negative or NaN limit, so nobody need wait to see if it did."""
 
 
-def as_rule(name: str, limit: Limit, max_ndim: int = 0) -> Rule:
-    """Any kind of limit as a rule: a transformation from norms to limits."""
+class ReportedRule(TrustedRule):
+    """As `skip_above`, it has its limit kept. The states of older rules have no room for that."""
+
+
+def as_rule(name: str, limit: Limit, max_ndim: int = 0, signed: bool = False) -> Rule:
+    """Any kind of limit as a rule. A `signed` one bounds a loss, which may be negative."""
     if isinstance(limit, optax.GradientTransformation):
         return optax.with_extra_args_support(limit)
     if callable(limit):
@@ -46,7 +50,8 @@ def as_rule(name: str, limit: Limit, max_ndim: int = 0) -> Rule:
         )
         return Rule(*scheduled)  # the caller's function is not to be trusted
     fixed: Any = np.array(limit.tolist()) if hasattr(limit, "detach") else limit  # type: ignore[union-attr]
-    check_number(name, fixed, "zero or more (or a schedule or rule)", lambda x: x >= 0, max_ndim)
+    wanted, least = ("a number", -np.inf) if signed else ("zero or more", 0)
+    check_number(name, fixed, f"{wanted} (or a schedule or rule)", lambda x: x >= least, max_ndim)
     return rule(lambda _: (), lambda _, state: (fixed, state))
 
 
@@ -73,7 +78,7 @@ def rule(
 
 
 def next_limit(
-    limit_rule: Rule, norm: Array, state: PyTree, **extra: object
+    limit_rule: Rule, norm: Array, state: PyTree, extra: Mapping[str, Any], signed: bool = False
 ) -> tuple[Array, PyTree]:
     """Run a rule. A non-finite norm leaves no trace in its state."""
     limit, new_state = limit_rule.update(norm, state, None, **extra)
@@ -82,7 +87,7 @@ def next_limit(
         wanted = f"a scalar or one for each of {norm.size} leaves" if norm.ndim else "a scalar"
         raise ValueError(f"The limit must be {wanted}, but has shape {limit.shape}.")
     # It is too late to raise, so a negative limit shows as NaN and flips no gradient.
-    limit = jnp.broadcast_to(jnp.where(limit < 0, jnp.nan, limit), norm.shape)
+    limit = jnp.broadcast_to(limit if signed else jnp.where(limit < 0, jnp.nan, limit), norm.shape)
     return limit, select(jnp.isfinite(norm).all(), new_state, state)
 
 

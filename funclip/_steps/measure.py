@@ -1,4 +1,4 @@
-"""Step 1, measure: one read of each gradient gives one number a leaf."""
+"""Step 1, measure: one read of each gradient gives one number a part."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from funclip._base.layers import Layers, vmap_over
 from funclip._base.order import Order
 from funclip._base.trees import widen
 
@@ -21,6 +22,7 @@ _SMALL = 2**14  # values in a leaf that costs more to compile than to copy
 _ROW = 2**8  # small leaves are padded to a multiple of this, so that many shapes share a kernel
 _PACKS = 32  # and copied in packs, of which it takes this many to hold the whole tree
 _BATCH = 4  # large arrays that are read side by side
+_WHOLE = Layers()
 
 
 def measure(leaves: Sequence[Array], order: Order, dtype: np.dtype) -> tuple[list[int], Array]:
@@ -45,6 +47,11 @@ def measure(leaves: Sequence[Array], order: Order, dtype: np.dtype) -> tuple[lis
     return list(chain(*small.values(), *alike.values())), jnp.concatenate(norms)
 
 
+def layer_norms(x: Array, layers: Layers, order: Order, dtype: np.dtype) -> Array:
+    """The norm of each layer of a stacked leaf, as far as this device holds it."""
+    return array_norms([x], order, dtype, _on_one_cpu(x), layers=layers)[0]
+
+
 def batches(items: list[T]) -> list[list[T]]:
     """Runs of only two lengths, so that each shape of array needs at most two programs."""
     full = len(items) - len(items) % _BATCH
@@ -57,11 +64,16 @@ def _row_norms(rows: Array, order: Order, dtype: np.dtype) -> Array:
     return jax.vmap(lambda row: _norms([row], order, dtype, branch=False)[0])(rows)
 
 
-@partial(jax.jit, static_argnames=("order", "dtype", "may_slice", "sole_reader"))
+@partial(jax.jit, static_argnames=("order", "dtype", "may_slice", "sole_reader", "layers"))
 def array_norms(
-    arrays: list[Array], order: Order, dtype: np.dtype, may_slice: bool, sole_reader: bool = False
+    arrays: list[Array],
+    order: Order,
+    dtype: np.dtype,
+    may_slice: bool,
+    sole_reader: bool = False,
+    layers: Layers = _WHOLE,
 ) -> Array:
-    """The norms of arrays of one type.
+    """The norms of arrays of one type, or of each of their `layers`.
 
     We `may_slice` them into chunks if they aren't sharded, and are their `sole_reader` if the
     program has no other use for them.
@@ -70,27 +82,36 @@ def array_norms(
     def on_cpu(arrays: list[Array]) -> Array:
         # vmap can't batch a branch along an explicit mesh axis.
         branch = not jax.typeof(arrays[0]).sharding.mesh.explicit_axes
-        norms, stored = partial(_norms, order=order, dtype=dtype, branch=branch), arrays[0].dtype
+        norms = partial(_norms, order=order, dtype=dtype, branch=branch, layers=layers)
+        stored = arrays[0].dtype
         # XLA streams these sums from memory. For the others it would first copy each array.
         streams = order.is_euclidean and stored in (jnp.bfloat16, jnp.float32, jnp.float64)
         long = _CHUNK < arrays[0].size <= jnp.iinfo(jnp.result_type(int)).max
-        if may_slice and long and not streams:
+        if may_slice and long and not streams and layers.dims == (0,):
+            by_layer = partial(array_norms, order=order, dtype=dtype, may_slice=True)
+            return lax.map(by_layer, arrays).T
+        if may_slice and long and not streams and not layers.dims:
             return jax.vmap(order.combine, in_axes=1)(_map_chunks(norms, arrays))
         shared = stored == jnp.bfloat16 and not sole_reader
-        return _apart(norms, arrays, dtype) if shared else norms(arrays)
+        return _apart(norms, arrays, dtype, layers) if shared else norms(arrays)
 
     # An accelerator would wait for the host at a branch, and has arithmetic to spare.
-    elsewhere = partial(_norms, order=order, dtype=dtype, branch=False)
+    elsewhere = partial(_norms, order=order, dtype=dtype, branch=False, layers=layers)
     return lax.platform_dependent(arrays, cpu=on_cpu, default=elsewhere)
 
 
-def _norms(arrays: list[Array], order: Order, dtype: np.dtype, branch: bool) -> Array:
+def _norms(
+    arrays: list[Array], order: Order, dtype: np.dtype, branch: bool, layers: Layers = _WHOLE
+) -> Array:
     if not order.is_euclidean or jnp.iscomplexobj(arrays[0]):
-        return jnp.stack([order.norm(jnp.abs(widen(x, dtype))) for x in arrays])
+        norm = vmap_over(order.norm, layers.dims)
+        return jnp.stack([norm(jnp.abs(widen(x, dtype))) for x in arrays])
+    within = layers.within(arrays[0].ndim)
 
     def squares(shifts: Array | list[float]) -> Array:
-        shifted = (x.astype(dtype) * shift for x, shift in zip(arrays, shifts, strict=True))
-        return jnp.stack([jnp.sum(jnp.square(x)) for x in shifted])
+        factors = (jnp.expand_dims(s, within) if jnp.ndim(s) else s for s in shifts)
+        shifted = (x.astype(dtype) * shift for x, shift in zip(arrays, factors, strict=True))
+        return jnp.stack([jnp.sum(jnp.square(x), within) for x in shifted])
 
     plain = squares([1.0] * len(arrays))
     exponents = np.finfo(dtype).maxexp
@@ -136,11 +157,14 @@ def _map_chunks(norms: Callable[[list[Array]], Array], arrays: list[Array]) -> A
     return jnp.vstack([found, norms([flat[-rest:] for flat in flats])]) if rest else found
 
 
-def _apart(norms: Callable[[list[Array]], Array], arrays: list[Array], dtype: np.dtype) -> Array:
+def _apart(
+    norms: Callable[[list[Array]], Array], arrays: list[Array], dtype: np.dtype, layers: Layers
+) -> Array:
     """Run `norms` in a region of its own, or XLA keeps its float32 copies for later users."""
 
     def never(arrays: list[Array]) -> Array:
-        return jnp.stack([jnp.sum(x[None][:0], dtype=dtype) for x in arrays])
+        summed = (*layers.within(arrays[0].ndim), -1)
+        return jnp.stack([jnp.sum(x[..., None][..., :0], summed, dtype) for x in arrays])
 
     return lax.cond(lax.optimization_barrier(jnp.array(True)), norms, never, arrays)
 

@@ -1,6 +1,6 @@
 """Where each leaf lives under `shard_map` and `pmap`, and the collectives that follow."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 
 from funclip._base.order import MAXIMUM, Order
-from funclip._base.trees import Leaves, PyTree, leaf_name
+from funclip._base.trees import PyTree
 
 
 class Placement(NamedTuple):
@@ -17,6 +17,7 @@ class Placement(NamedTuple):
 
     shards: tuple[Hashable, ...] = ()
     copies: tuple[Hashable, ...] = ()
+    by_dim: tuple[tuple[Hashable, ...], ...] = ()  # the axes in `shards`, by what they split
 
     def combine(self, norms: Array, order: Order) -> Array:
         """From a vector of local norms to the norms of the whole leaves."""
@@ -26,10 +27,10 @@ class Placement(NamedTuple):
             norms = _across(axis, MAXIMUM.norm, norms)
         return norms
 
-    def sum(self, x: Array) -> Array:
-        total = jnp.sum(x)
+    def sum(self, total: Array) -> Array:
+        """From local sums to those of the whole leaf."""
         for axis in self.shards:
-            total = jnp.sum(_gather(axis, total))
+            total = jnp.sum(_gather(axis, total), axis=0)
         return lax.pmean(total, self.copies) if self.copies else total
 
 
@@ -39,42 +40,29 @@ def check_specs(shard_specs: PyTree) -> None:
             raise TypeError(f"shard_specs must be a tree of PartitionSpec, but holds {spec!r}.")
 
 
-def find_placements(leaves: Leaves, shard_specs: PyTree) -> tuple[Placement, ...]:
-    placements = []
-    for path, x, by_dim in zip(
-        leaves.paths, leaves.values, mapped_axes(leaves, shard_specs), strict=True
-    ):
-        varying = jax.typeof(x).manual_axis_type.varying
-        if varying and shard_specs is None:
-            raise ValueError(
-                f"Leaf {leaf_name(path)!r} varies over the mesh axes {sorted(varying, key=str)}, "
-                "so its local norm is not the gradient's. Pass shard_specs, the PartitionSpecs of "
-                "the gradients; if they are per-device gradients, average them first."
-            )
-        shards = sorted((axis for axes in by_dim for axis in axes), key=str)
-        placements.append(Placement(tuple(shards), tuple(sorted(varying - set(shards), key=str))))
-    return tuple(placements)
+def find_placement(x: Array, spec: PartitionSpec | None, strict: bool) -> Placement:
+    entries = [*(spec or ()), *[None] * (jnp.ndim(x) - len(spec or ()))]
+    by_dim = tuple(
+        tuple(axis for axis in jax.tree.leaves(entry) if _is_mapped(axis, x, strict))
+        for entry in entries
+    )
+    shards = sorted((axis for axes in by_dim for axis in axes), key=str)
+    copies = sorted(jax.typeof(x).manual_axis_type.varying - set(shards), key=str)
+    return Placement(tuple(shards), tuple(copies), by_dim)
 
 
-def mapped_axes(leaves: Leaves, shard_specs: PyTree) -> Iterator[list[tuple[Hashable, ...]]]:
-    """For each leaf, the mapped axes that split each of its dimensions."""
-    # Matching by path also serves the pruned trees that `masked` and `partition` hand over.
-    specs = dict(jax.tree.leaves_with_path(shard_specs, is_leaf=lambda spec: spec is None))
-    for path, x in zip(leaves.paths, leaves.values, strict=True):
-        prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in specs), None)
-        if prefix is None:
-            raise ValueError(f"shard_specs has no entry for leaf {leaf_name(path)!r}.")
-        entries = list(specs[prefix] or ())
-        entries += [None] * (x.ndim - len(entries))
-        yield [tuple(a for a in jax.tree.leaves(entry) if _is_mapped(a, x)) for entry in entries]
+def mean_over_devices(x: Array) -> Array:
+    """Under `shard_map` and `pmap` each device may have its own loss. All need one verdict."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return lax.pmean(x, axes) if axes else x
 
 
-def _is_mapped(axis: Hashable, x: Array) -> bool:
+def _is_mapped(axis: Hashable, x: Array, strict: bool) -> bool:
     try:
         lax.axis_size(axis)
     except NameError:
         meshes = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
-        if any(axis in mesh.axis_names for mesh in meshes):
+        if not strict or any(axis in mesh.axis_names for mesh in meshes):
             return False  # the compiler shards this axis, and we see the whole of it
         raise ValueError(
             f"shard_specs names the axis {axis!r}, but no mesh, shard_map or pmap here has it."

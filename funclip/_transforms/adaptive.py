@@ -15,6 +15,7 @@ def autoclip(
     *,
     window: int | None = None,
     norm_type: float | str = "2",
+    layer_axes: PyTree = None,
     shard_specs: PyTree = None,
     track_leaves: bool = False,
     float64: bool = False,
@@ -40,6 +41,7 @@ def autoclip(
     return clip_by_global_norm(
         percentile_rule(percentile, window),
         norm_type=norm_type,
+        layer_axes=layer_axes,
         shard_specs=shard_specs,
         track_leaves=track_leaves,
         float64=float64,
@@ -54,6 +56,7 @@ def zclip(
     warmup_steps: ArrayLike = 25,
     max_norm: ArrayLike | None = 1.0,
     norm_type: float | str = "2",
+    layer_axes: PyTree = None,
     shard_specs: PyTree = None,
     track_leaves: bool = False,
     float64: bool = False,
@@ -79,6 +82,7 @@ def zclip(
     return clip_by_global_norm(
         z_score_rule(decay, z_threshold, eps, warmup_steps, cap),
         norm_type=norm_type,
+        layer_axes=layer_axes,
         shard_specs=shard_specs,
         track_leaves=track_leaves,
         float64=float64,
@@ -91,6 +95,7 @@ def adagc(
     decay: ArrayLike = 0.99,
     warmup_steps: ArrayLike = 100,
     max_norm: ArrayLike = 1.0,
+    layer_axes: PyTree = None,
     shard_specs: PyTree = None,
     track_leaves: bool = False,
     float64: bool = False,
@@ -110,7 +115,11 @@ def adagc(
     check_number("ratio", ratio, "finite and above 1, or no limit grows", lambda x: 1 < x < jnp.inf)
     rule = leaf_average_rule(ratio, decay, warmup_steps, max_norm)
     return clip_by_leaf_norm(
-        rule, shard_specs=shard_specs, track_leaves=track_leaves, float64=float64
+        rule,
+        layer_axes=layer_axes,
+        shard_specs=shard_specs,
+        track_leaves=track_leaves,
+        float64=float64,
     )
 
 

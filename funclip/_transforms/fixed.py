@@ -7,11 +7,12 @@ from jax.typing import ArrayLike
 
 from funclip._base.order import MAXIMUM, Order
 from funclip._base.parts import GroupPerPart, OneGroup
-from funclip._base.trees import Leaves, PyTree
+from funclip._base.trees import PyTree
 from funclip._steps.apply import clamp
 from funclip._steps.combine import tree_norms
-from funclip._steps.decide import Policy
+from funclip._steps.layout import Layout
 from funclip._steps.limits import Limit, as_rule, clip_factor
+from funclip._steps.policy import Policy
 from funclip._transforms.clipper import Recipe, Transformation
 
 # norm_type defaults to text, because optax.inject_hyperparams would trace a number.
@@ -22,6 +23,7 @@ def clip_by_global_norm(
     *,
     norm_type: float | str = "2",
     eps: ArrayLike = 0.0,
+    layer_axes: PyTree = None,
     shard_specs: PyTree = None,
     track_leaves: bool = False,
     float64: bool = False,
@@ -35,6 +37,9 @@ def clip_by_global_norm(
             from norms to limits. An infinite limit only measures.
         norm_type: the order p: any number, or text such as "inf".
         eps: added to the norm before the division. torch adds 1e-6.
+        layer_axes: for leaves that stack many layers, the axis that counts them, or a tuple of
+            such; None for the others. A prefix of the tree, or a function from the tree to one.
+            Each layer is then named, tracked and clipped as a leaf of its own would be.
         shard_specs: under `shard_map` or `pmap`, the gradients' PartitionSpecs, or a prefix.
         track_leaves: also keep each leaf's norm.
         float64: accumulate in float64.
@@ -47,7 +52,7 @@ def clip_by_global_norm(
         [0.6 0.8] 5.0
     """
     policy = Policy(OneGroup(), as_rule("max_norm", max_norm), Order.parse(norm_type), eps)
-    return Transformation.of(Recipe(policy, shard_specs, track_leaves, float64))
+    return Transformation.of(Recipe(policy, layer_axes, shard_specs, track_leaves, float64))
 
 
 def clip_by_leaf_norm(
@@ -55,6 +60,7 @@ def clip_by_leaf_norm(
     *,
     norm_type: float | str = "2",
     eps: ArrayLike = 0.0,
+    layer_axes: PyTree = None,
     shard_specs: PyTree = None,
     track_leaves: bool = False,
     float64: bool = False,
@@ -62,6 +68,7 @@ def clip_by_leaf_norm(
     """Multiply each leaf by `min(1, max_norm / (its own norm + eps))`.
 
     The limit is a scalar, or a vector with one entry a leaf, in the order of `jax.tree.leaves`.
+    Each layer of a leaf in `layer_axes` counts as a leaf.
     A rule is given the vector of the leaves' norms. The state's `grad_norm` is the whole tree's.
     The other arguments are those of `clip_by_global_norm`.
 
@@ -73,13 +80,14 @@ def clip_by_leaf_norm(
     """
     rule = as_rule("max_norm", max_norm, max_ndim=1)
     policy = Policy(GroupPerPart(), rule, Order.parse(norm_type), eps)
-    return Transformation.of(Recipe(policy, shard_specs, track_leaves, float64))
+    return Transformation.of(Recipe(policy, layer_axes, shard_specs, track_leaves, float64))
 
 
 def clip_by_value(
     max_value: Limit,
     *,
     norm_type: float | str = "2",
+    layer_axes: PyTree = None,
     shard_specs: PyTree = None,
     track_leaves: bool = False,
     float64: bool = False,
@@ -98,14 +106,17 @@ def clip_by_value(
     """
     rule, order = as_rule("max_value", max_value), Order.parse(norm_type)
     policy = Policy(OneGroup(), rule, order, bounds_norm=False)
-    return Transformation.of(Recipe(policy, shard_specs, track_leaves, float64, _clamp_leaves))
+    return Transformation.of(
+        Recipe(policy, layer_axes, shard_specs, track_leaves, float64, _clamp_leaves)
+    )
 
 
 def _clamp_leaves(
-    recipe: Recipe, leaves: Leaves, limit: Array, params: PyTree, /, **_: object
+    recipe: Recipe, layout: Layout, limit: Array, params: PyTree, /, **_: object
 ) -> tuple[list[Array], Array]:
+    leaves = layout.leaves
     for name, x in zip(leaves.names, leaves.values, strict=True):
         if jnp.iscomplexobj(x):
             raise TypeError(f"Leaf {name!r} is complex, and can't be clipped by value.")
-    peak = tree_norms(leaves, MAXIMUM, recipe.shard_specs, recipe.float64).total
+    peak = tree_norms(layout, MAXIMUM, recipe.float64).total
     return [clamp(x, limit) for x in leaves.values], ~clip_factor(peak, limit).is_one

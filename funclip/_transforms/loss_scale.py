@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from funclip._base.states import GuardState, states_of
+from funclip._base.states import AnyGuardState, states_of
 from funclip._base.trees import PyTree, norm_dtype
 
 
@@ -23,7 +23,7 @@ def scale_loss(loss: ArrayLike, opt_state: PyTree) -> Array:
 
 
 def current_scale(opt_state: PyTree) -> Array:
-    guards = list(states_of(GuardState, opt_state).values())
+    guards = list(states_of(AnyGuardState, opt_state).values())
     if len(guards) != 1:
         raise ValueError(
             f"opt_state must hold one funclip.guard to take the loss scale from, not {len(guards)}."

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from funclip._base.trees import PyTree
@@ -35,7 +36,12 @@ def update_if(
 
     for equation in program.eqns:
         primitive: Any = equation.primitive
-        with equation.ctx.manager:
+        source = equation.source_info
+        scope = source_info_util.current_name_stack() + source.name_stack  # for profilers
+        with (
+            equation.ctx.manager,
+            source_info_util.user_context(source.traceback, name_stack=scope),
+        ):
             made = primitive.bind(
                 *map(read, equation.invars), **primitive.get_bind_params(equation.params)
             )

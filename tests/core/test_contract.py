@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from catalog import CLIPPERS, make
+from catalog import CLIPPERS, EVERY, make
 from oracles import assert_close, assert_same_bits, true_norm
 
 import funclip
@@ -18,7 +18,7 @@ GRADS = {"w": jnp.arange(6.0).reshape(2, 3), "b": jnp.array([3.0, -4.0])}
 NORM = true_norm(GRADS)
 
 
-@pytest.fixture(params=CLIPPERS)
+@pytest.fixture(params=EVERY)
 def name(request):
     return request.param
 
@@ -35,7 +35,7 @@ def once(tx, grads=GRADS, params=PARAMS):
 def test_the_catalog_lists_every_clipper():
     functions = [f for f in map(vars(funclip).get, funclip.__all__) if inspect.isfunction(f)]
     clippers = {f for f in functions if "track_leaves" in inspect.signature(f).parameters}
-    assert clippers == {factory for factory, _ in CLIPPERS.values()}
+    assert clippers == {factory for factory, _ in CLIPPERS.values()} | {funclip.clip_by_group}
 
 
 def test_it_clips_and_keeps_the_unclipped_norm(clipper, strict):
@@ -43,7 +43,7 @@ def test_it_clips_and_keeps_the_unclipped_norm(clipper, strict):
     updates, state = clipper.update(GRADS, start, params=PARAMS, unknown="ignored")
     assert isinstance(clipper, optax.GradientTransformationExtraArgs)
     assert true_norm(updates) < NORM
-    assert_close(optax.tree.get(state, "grad_norm"), NORM)
+    assert_close(optax.tree.get_all_with_path(state, "grad_norm")[0][1], NORM)
     assert_close(state.clipped_grad_norm, true_norm(updates))
     assert_close((updates, state), jax.jit(clipper.update)(GRADS, start, PARAMS))
 
@@ -83,7 +83,7 @@ def test_partition(name):
 
 
 def test_inject_hyperparams(name):
-    factory, arguments = CLIPPERS[name]
+    factory, arguments = EVERY[name]
     updates, state = once(optax.inject_hyperparams(factory)(*arguments))
     assert_close((updates, state.inner_state), once(make(name)))
 

@@ -12,7 +12,7 @@ from oracles import assert_close, assert_same_bits, true_norm
 
 import funclip
 from funclip._base.parts import Norms
-from funclip._steps.decide import State, decide
+from funclip._steps.decide import decide
 
 PARAMS = {"a": jnp.array([1.0, 2.0]), "b": jnp.array([3.0, -1.0])}
 GOOD = {"a": jnp.array([0.5, 1.0]), "b": jnp.array([3.0, 4.0])}
@@ -189,7 +189,7 @@ def test_guards_are_reported_apart_and_compose_with_optax():
 def test_a_guard_steps_and_skips_alike_inside_optaxs_wrappers(wrap):
     tx, grads = guarded(skip_above=10.0), [GOOD, spoiled(100.0), GOOD]
     wrapped, bare = ([(u, funclip.metrics(s)) for u, s in run(t, grads)] for t in (wrap(tx), tx))
-    assert_close(wrapped, bare)
+    assert_close([(u, {k: found[k] for k in bare[0][1]}) for u, found in wrapped], bare)
     assert [found["skipped"] for _, found in wrapped] == [0, 1, 0]
 
 
@@ -297,6 +297,6 @@ def test_one_bad_limit_among_many_skips_the_step():
     grads = [jnp.ones(1)] * 5000
     limits = jnp.ones(5000).at[1234].set(-1)
     policy = funclip.clip_by_leaf_norm(lambda _: limits).recipe.policy
-    state = State(funclip.clip_by_leaf_norm(lambda _: limits).init(grads), policy.init_skips(0.0))
+    state = policy.init_judging(funclip.clip_by_leaf_norm(lambda _: limits).init(grads))
     norms = Norms(jnp.sqrt(5000.0), jnp.ones(5000), jnp.zeros(()), jnp.zeros(()))
     assert jax.jit(lambda: decide(policy, norms, state, {})[0].skipped)()

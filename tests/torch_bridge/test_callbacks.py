@@ -6,7 +6,7 @@ import pytest
 import torch
 from oracles import assert_close
 from peers import need
-from resuming import END, STOP, loss_at, wrapped
+from resuming import END, SPIKE, STOP, loss_at, wrapped
 from tensors import mlp
 
 import funclip
@@ -98,6 +98,12 @@ def test_the_trainer_resumes_and_meets_a_spike(tmp_path, options):
     assert logs[-1]["skipped_total"] == len(options)
 
 
+def test_the_trainer_judges_the_loss_that_it_logs(tmp_path):
+    _, logs, *_ = hugging_face(tmp_path, FIXED, {"skip_loss_above": 100.0})
+    assert_close(*([entry[key] for entry in logs] for key in ("judged_loss", "loss")), 1e-3)
+    assert [entry["step"] - 1 for entry in logs if entry["skipped_loss"]] == [SPIKE]
+
+
 def test_the_trainer_refuses_what_would_protect_nothing(tmp_path):
     with pytest.raises(ValueError, match="max_grad_norm=0"):
         hugging_face(tmp_path, FIXED, max_grad_norm=1.0)
@@ -158,6 +164,15 @@ def test_lightning_skips_as_the_wrapper_does_under_ddp_spawn(tmp_path, monkeypat
     weights, _ = fit(tmp_path / "a", ADAPTIVE, options, strategy="ddp_spawn", devices=2)
     model = make(lambda inner: wrapped(inner, **options))
     assert_close(weights, fit(tmp_path / "b", model=model)[0], 1e-5, 1e-7)
+
+
+def test_lightning_judges_the_unscaled_mean_loss(tmp_path):
+    plugins, scaler = need("lightning.pytorch").plugins, torch.amp.GradScaler("cpu", 1024.0)
+    precision = plugins.MixedPrecision("16-mixed", "cpu", scaler)
+    weights, callback = fit(tmp_path, FIXED, {"skip_loss_above": 0.0}, plugins=[precision])
+    start = need("lightning_model").Model()
+    assert_close(weights, list(start.parameters()), 0)
+    assert_close(callback.metrics()["judged_loss"], loss_at(start.net, END - 1), 1e-2)
 
 
 def test_lightning_refuses_what_would_protect_nothing(tmp_path):

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 import jax
 import pytest
 import rank_cases as cases
+import rank_parts as parts
 import rank_stacks as stacks
 from peers import need
 from resuming import DCP_OPTIONS
@@ -67,6 +68,9 @@ class TestTwoRanks:
             cases.a_change_on_one_rank_makes_all_clip_again,
             cases.every_rank_skips_together,
             cases.fsdp2_under_a_scaler_backs_off_on_every_rank,
+            parts.fsdp2_splits_the_layers,
+            parts.a_group_spans_pipeline_stages,
+            parts.ranks_with_different_losses_reach_one_verdict,
         ],
     )
     @pytest.mark.parametrize("route", Route, ids=lambda route: route.name)

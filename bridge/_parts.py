@@ -1,0 +1,73 @@
+"""What a clipper's `layer_axes` and labels make of torch's named parameters."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from torch import Tensor
+
+from funclip._base.trees import PyTree, is_function
+from funclip._transforms.clipper import Recipe
+from funclip._transforms.groups import GroupRecipe
+from funclip.bridge._memory.stacks import Stacks
+from funclip.bridge._parameters import without_wrappers
+from funclip.bridge._ranks.groups import Groups
+
+
+class Parts(NamedTuple):
+    measured: dict[str, Tensor]  # the parameters that are not set aside
+    labels: list[str | None]  # the group of each of those
+    names: dict[str, str | None]  # each part's, with its group
+    stacks: Stacks | None = None
+
+
+def find_parts(named: Mapping[str, Tensor], recipe: Recipe, groups: Groups) -> Parts:
+    members = recipe.members if isinstance(recipe, GroupRecipe) else {}
+    if any(x.shard_specs is not None for x in (recipe, *members.values())):
+        raise ValueError("shard_specs is for JAX. For torch, use DTensors or param_to_pgs.")
+    if recipe.layer_axes is None and not members:
+        return Parts(dict(named), [None] * len(named), dict.fromkeys(named))
+    names = list(named)
+    bare = list(map(without_wrappers, names))
+    shapes = (jax.ShapeDtypeStruct(tuple(p.shape), np.float32) for p in named.values())
+    tree = OrderedDict(zip(bare if len(set(bare)) == len(bare) else names, shapes, strict=True))
+    layout = _by_names(recipe, tree).layout(tree, of_gradients=False)
+    measured = {names[slot]: named[names[slot]] for slot in layout.leaves.slots}
+    labels, layers = [x.group for x in layout.places], [x.layers for x in layout.places]
+    if all(name.isdecimal() for name in names) and (unused := set(members) - set(labels)):
+        raise ValueError(
+            f"No parameter has the label {min(unused)!r}, and the parameters came without names. "
+            "Pass the module, or give the optimizer named_parameters()."
+        )
+    parts = {}
+    for (name, p), label, stack in zip(measured.items(), labels, layers, strict=True):
+        if stack.dims and groups.shards_of.get(id(p)):
+            raise ValueError(f"param_to_pgs doesn't say which layers of {name!r} a rank holds.")
+        parts |= dict.fromkeys(stack.names(name), label)
+    stacks = Stacks(layers, list(measured.values())) if any(x.dims for x in layers) else None
+    return Parts(measured, labels, parts, stacks)
+
+
+def _by_names(recipe: Recipe, tree: Mapping[str, Any]) -> Recipe:
+    recipe = replace(recipe, layer_axes=_resolved(recipe.layer_axes, tree))
+    if not isinstance(recipe, GroupRecipe):
+        return recipe
+    members = {label: _by_names(member, tree) for label, member in recipe.members.items()}
+    return replace(recipe, members=members, labels=_resolved(recipe.labels, tree))
+
+
+def _resolved(setting: PyTree, tree: Mapping[str, Any]) -> PyTree:
+    """A function may take the dict of all parameters, as in JAX, or one name at a time."""
+    if is_function(setting):
+        whole = None
+        with suppress(AttributeError, KeyError, TypeError):  # it took the dict for a name
+            whole = setting(dict(tree))
+        setting = whole if isinstance(whole, Mapping | list) else {x: setting(x) for x in tree}
+        setting = dict(zip(tree, setting, strict=True)) if isinstance(setting, list) else setting
+    if isinstance(setting, Mapping):
+        return {without_wrappers(str(name)): x for name, x in setting.items()}
+    return setting

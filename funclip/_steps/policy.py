@@ -1,0 +1,74 @@
+"""The settings of a decision, and the state that it moves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from funclip._base.checks import check_non_negative
+from funclip._base.order import Order
+from funclip._base.parts import Grouping
+from funclip._base.states import ClipState, LossState, SkipState
+from funclip._steps.limits import ReportedRule, Rule, TrustedRule
+from funclip._steps.scaling import LossScale
+
+
+class State(NamedTuple):
+    """What a decision reads and moves. A caller gives None for what it doesn't do."""
+
+    clip_state: ClipState
+    skip_state: SkipState | None = None
+    loss_scale: Array | None = None
+    finite_streak: Array | None = None
+    skip_threshold: Array | None = None
+    loss_state: LossState | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """The settings of a decision.
+
+    Attributes:
+        bounds_norm: whether the limit is on norms. If it is on values or units, the caller applies
+            it, and tells `record` what came of that.
+        groups: with these, each sets the limit of its own leaves, in place of `rule`.
+        skip_rule: with one, a step is skipped if its norm is non-finite or above that limit.
+        loss_rule: the same for the loss.
+        scaling: how the loss scale moves, if it is ours to move.
+    """
+
+    grouping: Grouping
+    rule: Rule
+    order: Order
+    eps: ArrayLike = 0.0
+    bounds_norm: bool = True
+    groups: Mapping[str, "Policy"] = field(default_factory=dict)
+    skip_rule: Rule | None = None
+    loss_rule: Rule | None = None
+    scaling: LossScale | None = None
+
+    def __post_init__(self) -> None:
+        check_non_negative("eps", self.eps)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether no limit can come out negative or NaN."""
+        return all(isinstance(x.rule, TrustedRule) for x in (self, *self.groups.values()))
+
+    def init_judging(self, clip_state: ClipState, detailed: bool = False) -> State:
+        """The state of a caller that can skip. A `detailed` one keeps the skip limit."""
+
+        def zero() -> Array:  # a new buffer each time, so that all can be donated
+            return jnp.zeros_like(clip_state.grad_norm)
+
+        skipped, total, streak = (jnp.zeros((), jnp.int32) for _ in range(3))
+        history = self.skip_rule.init(zero()) if self.skip_rule else ()
+        state = State(clip_state, SkipState(skipped, total, streak, history))
+        if self.loss_rule is not None:
+            losses = LossState(zero(), zero(), self.loss_rule.init(zero()), zero())
+            state = state._replace(loss_state=losses)
+        detailed |= self.loss_rule is not None or isinstance(self.skip_rule, ReportedRule)
+        return state._replace(skip_threshold=zero()) if detailed else state

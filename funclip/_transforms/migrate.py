@@ -1,0 +1,264 @@
+"""Carry a running job's optimizer state over to another arrangement of transformations."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.tree_util import DictKey, KeyPath
+
+from funclip._base.states import (
+    AdaGCState,
+    AnyGuardState,
+    ClipState,
+    GroupStates,
+    NormWindow,
+    groups_of,
+    states_of,
+)
+from funclip._base.trees import PyTree
+
+# What an entry is, whichever chains and wrappers hold it: a type and a field for each named tuple
+# above it, and the keys of each dict or module.
+Key = tuple[tuple[str, str], ...]
+
+_CLIPPER, _SKIPPER, _ACCUMULATOR = (
+    ("funclip", kind) for kind in ("clipper", "skipper", "accumulator")
+)
+
+
+def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
+    """`new_state`'s form with `old_state`'s memory, so that a job can change its clipping mid-run.
+
+    Moments and counts are found through `optax.chain`, `apply_if_finite`, `MultiSteps` and `guard`,
+    and keep their sharding. If one would be lost, or could go to two places, that is an error. A
+    clipper's history is kept if the new limit is of the same kind, and each leaf's follows its
+    name. A history that doesn't fit starts anew, with a warning. Call this outside `jit`.
+
+    Args:
+        old_state: as the old optimizer left it. Restore a checkpoint into that optimizer's form.
+        new_state: from the new optimizer's `init`.
+
+    Example:
+        >>> params, adam = jnp.ones(2), optax.adam(1e-3)
+        >>> old = optax.chain(optax.clip_by_global_norm(1.0), adam)
+        >>> _, state = old.update(params, old.init(params))
+        >>> new = funclip.guard(funclip.clip_by_global_norm(1.0), adam)
+        >>> print(funclip.migrate_state(state, new.init(params)).inner_state[0].count)
+        1
+    """
+    leaves = jax.tree.leaves((old_state, new_state))
+    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
+        raise ValueError("migrate_state needs the values of both states. Call it outside jit.")
+    olds, news = _entries(old_state), _entries(new_state)
+    for key, found in olds.items():
+        _check_has_a_place(key, found, news.get(key, []))
+    migration = _Migration(
+        _leaves_with_moments(olds) if set(news) <= set(olds) | _ours(news) else 0
+    )
+    queues = {
+        key: iter(found) for key, found in olds.items() if len(found) == len(news.get(key, ()))
+    }
+
+    def carry(key: Key, new: Any) -> Any:
+        return migration.carry(key, next(queues[key]), new) if key in queues else new
+
+    state = _map_entries(carry, new_state)
+    unplaced = (x for key in set(olds) - set(queues) if _CLIPPER in key for x in olds[key])
+    migration.lost += [x.rule_state for x in unplaced if not groups_of(x)]
+    if kinds := sorted({type(x).__name__ for x in migration.lost if jax.tree.leaves(x)}):
+        warnings.warn(
+            f"The histories {kinds} don't fit the new limits, which start anew. A history for each "
+            "leaf is kept only where names show whose it is; track_leaves=True stores them.",
+            stacklevel=2,
+        )
+    return state
+
+
+class _Migration:
+    def __init__(self, known_leaves: int) -> None:
+        self.known_leaves = known_leaves  # how many the moments show to have kept their names
+        self.lost: list[PyTree] = []
+
+    def carry(self, key: Key, old: Any, new: Any) -> Any:
+        if _CLIPPER in key:
+            return self._clipper(old, new)
+        if _SKIPPER in key:
+            return self._skipper(old, new)
+        if _ACCUMULATOR in key:
+            fields = "mini_step", "gradient_step", "acc_grads"
+            return new._replace(
+                **{f: migrate_state(getattr(old, f), getattr(new, f)) for f in fields}
+            )
+        return _placed(old, new, _name(key))
+
+    def _clipper(self, old: ClipState, new: ClipState) -> ClipState:
+        new = _with_fields(new, step_count=old.step_count, clip_count=old.clip_count)
+        if groups_of(old) or groups_of(new):  # their clippers are entries of their own
+            self.lost += [] if groups_of(old) else [old.rule_state]
+            return new
+        windows = list(states_of(NormWindow, old.rule_state).values())
+        scalars = [x.recent_norms for x in windows if x.recent_norms.ndim == 1]
+        if sum(np.ndim(x) > 0 for x in jax.tree.leaves(old.rule_state)) == len(scalars):
+            return new._replace(rule_state=self._history(old.rule_state, new.rule_state))
+        return new._replace(rule_state=self._history_by_leaf(old, new))
+
+    def _skipper(self, old: Any, new: Any) -> Any:
+        if isinstance(old, optax.ApplyIfFiniteState):
+            total, streak = old.total_notfinite, old.notfinite_count
+        else:
+            total, streak = old.skip_state.skipped_total, old.skip_state.skipped_streak
+        if isinstance(new, optax.ApplyIfFiniteState):
+            return _with_fields(new, total_notfinite=total, notfinite_count=streak)
+        skips = _with_fields(new.skip_state, skipped_total=total, skipped_streak=streak)
+        if isinstance(old, optax.ApplyIfFiniteState):
+            return new._replace(skip_state=skips)
+        history = self._history(old.skip_state.skip_rule_state, skips.skip_rule_state)
+        new = new._replace(skip_state=skips._replace(skip_rule_state=history))
+        before, losses = (getattr(x, "loss_state", None) for x in (old, new))
+        if before is not None and losses is not None:
+            history = self._history(before.loss_rule_state, losses.loss_rule_state)
+            new = new._replace(loss_state=losses._replace(loss_rule_state=history))
+        # A guard that doesn't unscale has a scale of 1, and must keep it.
+        if all(np.any(x != 1) for x in jax.tree.leaves(old.loss_scale)) and all(
+            np.any(x != 1) for x in jax.tree.leaves(new.loss_scale)
+        ):
+            new = _with_fields(new, loss_scale=old.loss_scale, finite_streak=old.finite_streak)
+        return new
+
+    def _history(self, old: PyTree, new: PyTree) -> PyTree:
+        if _form(old) != _form(new):
+            self.lost.append(old)
+            return new
+        return jax.tree.map(lambda x, like: _placed(x.astype(like.dtype), like), old, new)
+
+    def _history_by_leaf(self, old: ClipState, new: ClipState) -> PyTree:
+        history, fresh = old.rule_state, new.rule_state
+        before, after = _ids(old), _ids(new)
+        counts = {x.shape[-1] for x in jax.tree.leaves(history) if np.ndim(x)}
+        if before == after != [] or (not (before and after) and counts == {self.known_leaves}):
+            return self._history(history, fresh)
+        places = {id_: i for i, id_ in enumerate(before)}
+        index = np.array([places.get(id_, -1) for id_ in after], int)
+        # Only in adagc does each leaf count its own warm-up, so that a new one can join.
+        can_start = isinstance(history, AdaGCState) or np.all(index >= 0)
+        alike = jax.tree.structure(history) == jax.tree.structure(fresh)
+        if not (after and alike and can_start and counts == {len(places)} == {len(before)}):
+            self.lost.append(history)
+            return fresh
+        moved = jax.tree.map(
+            lambda x: np.where(index >= 0, np.asarray(x)[..., index], 0) if np.ndim(x) else x,
+            history,
+        )
+        return self._history(moved, fresh)
+
+
+def _map_entries(on: Callable[[Key, Any], Any], node: Any, key: Key = ()) -> Any:
+    """Rebuild a state, with `on` applied to each array, clipper and wrapper in it."""
+    labels = tuple(part for part in key if part[0] == "")
+    if isinstance(node, ClipState):
+        if groups := groups_of(node):
+            groups = {k: _map_entries(on, x, (*key, ("", k))) for k, x in groups.items()}
+            node = node._replace(rule_state=GroupStates(groups))
+        return on((*labels, _CLIPPER), node)
+    if isinstance(node, AnyGuardState | optax.ApplyIfFiniteState | optax.MultiStepsState):
+        inside = {"clip_state", "inner_state", "inner_opt_state"}.intersection(node._fields)
+        node = node._replace(**{f: _map_entries(on, getattr(node, f), key) for f in sorted(inside)})
+        kind = _ACCUMULATOR if isinstance(node, optax.MultiStepsState) else _SKIPPER
+        return on((*labels, kind), node)
+    if jax.tree_util.all_leaves([node]):
+        return on(key, node)
+    children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+    is_chain = type(node) is tuple and all(isinstance(x, tuple) for x in node)
+    return structure.unflatten(
+        _map_entries(on, x, key if is_chain else (*key, _step(node, path))) for path, x in children
+    )
+
+
+def _step(node: Any, path: KeyPath) -> tuple[str, str]:
+    owner = "" if isinstance(path[0], DictKey) else type(node).__name__
+    return owner, jax.tree_util.keystr(path, simple=True)
+
+
+def _entries(state: PyTree) -> dict[Key, list[Any]]:
+    found = defaultdict(list)
+
+    def note(key: Key, entry: Any) -> Any:
+        found[key].append(entry)
+        return entry
+
+    _map_entries(note, state)
+    return found
+
+
+def _ours(entries: dict[Key, Any]) -> set[Key]:
+    return {key for key in entries if {_CLIPPER, _SKIPPER, _ACCUMULATOR} & set(key)}
+
+
+def _leaves_with_moments(entries: dict[Key, Any]) -> int:
+    """The most leaves that one field of an optimizer's state has."""
+    counts: dict[Key, int] = defaultdict(int)
+    for key in set(entries) - _ours(entries):
+        last = max((i for i, (owner, _) in enumerate(key) if owner.endswith("State")), default=0)
+        counts[key[: last + 1]] += last + 1 < len(key)
+    return max(counts.values(), default=0)
+
+
+def _check_has_a_place(key: Key, olds: list[Any], news: list[Any]) -> None:
+    if _SKIPPER in key or _ACCUMULATOR in key:
+        stays = _ACCUMULATOR in key and len(olds) == len(news)
+        calls = [getattr(x, "micro_step", getattr(x, "mini_step", 0)) for x in olds]
+        if not stays and any(map(np.any, jax.tree.leaves(calls))):
+            raise ValueError(
+                "The old state is partway through accumulating, and those gradients would be "
+                "lost. Migrate just after a call on which the optimizer stepped."
+            )
+    elif _CLIPPER not in key and not news:
+        raise ValueError(
+            f"The old state's {_name(key)} has no place in the new one, and would be lost. Keep "
+            "the optimizer and the parameters' names, and restore a checkpoint into the form of "
+            "the old optimizer's state."
+        )
+    elif _CLIPPER not in key and len(olds) != len(news):
+        raise ValueError(
+            f"{_name(key)} is ambiguous: the old state has {len(olds)} and the new {len(news)}."
+        )
+
+
+def _placed(old: Any, new: Any, name: str = "state") -> Any:
+    """`old`, on the devices that it has, unless `new` is on others."""
+    if not isinstance(new, jax.Array):
+        return old
+    dtype = getattr(old, "dtype", new.dtype)
+    fits = dtype == new.dtype or np.can_cast(dtype, new.dtype, "safe")
+    if np.shape(old) != new.shape or not fits:
+        raise ValueError(
+            f"The old {name} is {dtype}{list(np.shape(old))}, and would not go whole into the "
+            f"new, which is {new.dtype}{list(new.shape)}."
+        )
+    old = old if dtype == new.dtype and hasattr(old, "dtype") else jnp.asarray(old, new.dtype)
+    if isinstance(old, jax.Array) and old.sharding.device_set >= new.sharding.device_set:
+        return old
+    return jax.device_put(old, new.sharding if new.committed else None)
+
+
+def _with_fields(state: Any, **fields: Any) -> Any:
+    return state._replace(
+        **{name: jax.tree.map(_placed, x, getattr(state, name)) for name, x in fields.items()}
+    )
+
+
+def _form(tree: PyTree) -> tuple[Any, list[Any]]:
+    return jax.tree.structure(tree), [np.shape(x) for x in jax.tree.leaves(tree)]
+
+
+def _ids(state: ClipState) -> list[int]:
+    return [id_ for ids in jax.tree.leaves(state.leaf_ids) for id_ in np.ravel(ids).tolist()]
+
+
+def _name(key: Key) -> str:
+    return repr("/".join(f"{owner}.{field}" if owner else field for owner, field in key))

@@ -1,0 +1,75 @@
+"""Stacked layers, groups and the loss, on every rank of a real gloo group."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from catalog import make
+from oracles import assert_close
+from rank_cases import mesh, mine, whole
+from tensors import batch, holding
+from torch.distributed.fsdp import fully_shard
+
+import funclip
+from funclip import bridge
+
+
+class Experts(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.experts = torch.nn.Parameter(torch.randn(3, 4, 6))  # split unevenly
+        self.late = torch.nn.Parameter(torch.randn(4, 2))
+        self.head = torch.nn.Linear(2, 1)
+
+    def forward(self, x):
+        return self.head(torch.einsum("eoi,bi->bo", self.experts, x).tanh() @ self.late)
+
+
+def fsdp2_splits_the_layers():
+    axes = {"experts": 0, "late": 1, "head": None}
+    labels = {"experts": "stacked", "late": "late", "head.weight": "head", "head.bias": "aside"}
+    for names in (("adagc", "leaf", "global"), ("unitwise", "global", "value")):
+        clippers = dict(zip(("stacked", "late", "head"), map(make, names), strict=True))
+        tx = funclip.clip_by_group(
+            clippers | {"aside": None}, labels, layer_axes=axes, track_leaves=True
+        )
+        found = []
+        for model in (Experts(), fully_shard(Experts(), mesh=mesh("dp"))):
+            model(batch(0)).square().sum().backward()
+            (clipper := bridge.Clipper(model, tx))()
+            metrics = {
+                k: x for k, x in clipper.metrics().items() if not k.startswith(("sh", "rep"))
+            }
+            found.append(
+                ([whole(p.grad) for p in model.parameters()], metrics, clipper.leaf_norms())
+            )
+        assert_close(*found, 1e-5, 1e-7)
+
+
+def a_group_spans_pipeline_stages():
+    named = mine({"a": [3.0], "b": [[0.0, 5]] * 2}, {"c": [4.0]})
+    named = dict(zip(named, holding(*named.values()), strict=True))
+    clippers = {"ends": make("global"), "middle": funclip.clip_by_value(2.0)}
+    labels = {"a": "ends", "b": "middle", "c": "ends"}
+    tx = funclip.clip_by_group(clippers, labels, layer_axes=0)
+    assert_close(bridge.Clipper(named, tx, pipeline_group=dist.group.WORLD)(), 75**0.5)
+    assert_close([p.grad for p in named.values()], mine([0.6, 0, 2, 0, 2], [0.8]))
+
+
+def ranks_with_different_losses_reach_one_verdict():
+    def wrapper(**options):
+        inner = torch.optim.SGD(holding([0.5]), 1.0)
+        return bridge.GradientClippingOptimizer(
+            inner, make("global"), skip_loss_above=2.0, **options
+        )
+
+    optimizer = wrapper()
+    for losses, skipped in (((0.0, 3.0), 0), ((0.0, 5.0), 1), ((math.nan, 0.0), 1)):
+        optimizer.step(value=mine(*losses))
+        assert optimizer.metrics()["skipped_loss"] == skipped
+    with pytest.raises(ValueError, match="on every rank"):
+        optimizer.step(value=mine(None, 1.0))
+    (staged := wrapper(pipeline_group=dist.group.WORLD)).step(value=mine(None, 3.0))
+    assert staged.metrics()["judged_loss"] == 3
