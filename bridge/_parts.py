@@ -43,7 +43,7 @@ def find_parts(named: Mapping[str, Tensor], recipe: Recipe, groups: Groups) -> P
             f"No parameter has the label {min(unused)!r}, and the parameters came without names. "
             "Pass the module, or give the optimizer named_parameters()."
         )
-    parts = {}
+    parts: dict[str, str | None] = {}
     for (name, p), label, stack in zip(measured.items(), labels, layers, strict=True):
         if stack.dims and groups.shards_of.get(id(p)):
             raise ValueError(f"param_to_pgs doesn't say which layers of {name!r} a rank holds.")

@@ -156,8 +156,8 @@ class ByGroup:
         gradients.separate_()  # a group sees no overlap with another
         for label, member in self.members.items():
             with running_on(*place):
-                (limit,) = to_torch([groups[label].clip_threshold], gradients.device)
-            limit = limit if gradients.route is Route.DEVICE else limit.item()
+                (found,) = to_torch([groups[label].clip_threshold], gradients.device)
+            limit = found if gradients.route is Route.DEVICE else found.item()
             theirs = state._replace(clip_state=groups[label])
             groups[label] = member.clip(self.gather(label), None, limit, theirs).clip_state
         with running_on(*place):

@@ -6,13 +6,13 @@ import optax
 import funclip
 
 
-def grouped(max_norm, **options):
+def grouped(max_norm, track_leaves=False):
     """The first leaf has a clipper of its own."""
     clippers = {
         "first": funclip.adagc(max_norm=max_norm),
         "rest": funclip.clip_by_global_norm(max_norm),
     }
-    return funclip.clip_by_group(clippers, _first_and_rest, **options)
+    return funclip.clip_by_group(clippers, _first_and_rest, track_leaves=track_leaves)
 
 
 def _first_and_rest(tree):

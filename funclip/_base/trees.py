@@ -43,8 +43,8 @@ class Leaves(NamedTuple):
         return [leaf_name(path) for path in self.paths]
 
     def only(self, indices: Sequence[int]) -> Self:
-        paths, values, slots = ([field[i] for i in indices] for field in self[:3])
-        return type(self)(paths, values, slots, self.tree)
+        fields: list[Any] = [[field[i] for i in indices] for field in self[:3]]
+        return self._make([*fields, self.tree])
 
     def find_in(self, params: PyTree, needed_by: str) -> list[Array]:
         """The weight of each of these gradients."""

@@ -43,7 +43,7 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
         >>> print(funclip.metrics(state)["clip_scale"])
         0.2
     """
-    found = {}
+    found: dict[str, Array] = {}
     for prefix, (state, guard, stale) in find_states(opt_state).items():
         values = state_metrics(state)
         if guard is not None:

@@ -116,8 +116,8 @@ def _norms_jvp(
             sums = (places[i].placement.sum(x.sum()) for i, x in zip(indices, terms, strict=True))
             return sum(sums, jnp.zeros_like(norm))
 
-        chosen = ([xs[i] for i in indices] for xs in (values, along))
-        return order.derivative(norm, *chosen, total)
+        at, changes = ([xs[i] for i in indices] for xs in (values, along))
+        return order.derivative(norm, at, changes, total)
 
     def of_parts(parts: Array, i: int) -> Array:
         (placement, layers, _), ndim = places[i], values[i].ndim

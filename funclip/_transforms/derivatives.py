@@ -43,7 +43,8 @@ def with_skip_safe_derivative(step: Step, inputs: PyTree, state: PyTree) -> tupl
             return [found[i] for i in floats]
 
         def taken() -> list[Array]:
-            return jax.jvp(by_moving, *([xs[i] for i in moving] for xs in (constants, changes)))[1]
+            at, along = ([xs[i] for i in moving] for xs in (constants, changes))
+            return jax.jvp(by_moving, at, along)[1]
 
         def skipped() -> list[Array]:
             kept = dict(enumerate(old_changes, len(outputs) - len(olds)))

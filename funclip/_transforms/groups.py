@@ -24,7 +24,7 @@ from funclip._base.trees import (
     leaf_name,
 )
 from funclip._steps.decide import Clipping, record_groups
-from funclip._steps.layout import Layout
+from funclip._steps.layout import Layout, Place
 from funclip._steps.limits import as_rule
 from funclip._steps.policy import Policy, State
 from funclip._transforms.clipper import Recipe, Transformation
@@ -109,7 +109,7 @@ class GroupRecipe(Recipe):
             check_gradients(tree, counts=lambda path: label_of(path) not in self.aside)
             leaves = leaves._replace(values=[jnp.asarray(x) for x in leaves.values])
         groups = [None if is_fp8_state(p) else self._group(p, label_of(p)) for p in leaves.paths]
-        places = {}
+        places: dict[int, Place] = {}
         for label, member in self.members.items():
             indices = [i for i, group in enumerate(groups) if group == label]
             specs = self.shard_specs if member.shard_specs is None else member.shard_specs

@@ -149,7 +149,7 @@ class _Guard:
         self, layout: Layout, dtypes: list[Any], due: Any, state: Any, params: PyTree, extra: Any
     ) -> tuple[PyTree, Any]:
         def step() -> tuple[jax.Array, PyTree, Any]:
-            before = State(*(getattr(state, name, None) for name in State._fields))
+            before = State._make(getattr(state, name, None) for name in State._fields)
             if self.scaling is None:
                 before = before._replace(loss_scale=None, finite_streak=None)
             clipped, decision, after = self.recipe.clip(layout, before, params, extra)

@@ -146,7 +146,7 @@ class _Migration:
         index = np.array([places.get(id_, -1) for id_ in after], int)
         # Only in adagc does each leaf count its own warm-up, so that a new one can join.
         can_start = isinstance(history, AdaGCState) or np.all(index >= 0)
-        alike = jax.tree.structure(history) == jax.tree.structure(fresh)
+        alike = _form(history)[0] == _form(fresh)[0]
         if not (after and alike and can_start and counts == {len(places)} == {len(before)}):
             self.lost.append(history)
             return fresh
@@ -174,9 +174,9 @@ def _map_entries(on: Callable[[Key, Any], Any], node: Any, key: Key = ()) -> Any
         return on(key, node)
     children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
     is_chain = type(node) is tuple and all(isinstance(x, tuple) for x in node)
-    return structure.unflatten(
-        _map_entries(on, x, key if is_chain else (*key, _step(node, path))) for path, x in children
-    )
+    keys = (key if is_chain else (*key, _step(node, path)) for path, _ in children)
+    mapped = [_map_entries(on, x, below) for below, (_, x) in zip(keys, children, strict=True)]
+    return jax.tree.unflatten(structure, mapped)
 
 
 def _step(node: Any, path: KeyPath) -> tuple[str, str]:

@@ -73,6 +73,24 @@ def test_nnx_optimizer(tmp_path, partitioned, name):
     assert_same_bits(*(jax.tree.leaves(nnx.state(pair)) for pair in (first, second)))
 
 
+def test_nnx_optimizer_with_layers_and_groups_moves_in_and_resumes(tmp_path):
+    nnx, adam = need("flax.nnx"), optax.adam(0.1)
+    model = nnx.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0)))
+    clippers, labels = {"w": make("adagc"), "b": None}, {"kernel": "w", "bias": "b"}
+    clipper = funclip.clip_by_group(clippers, labels, layer_axes=0, track_leaves=True)
+    tx = funclip.guard(clipper, adam, skip_loss_above=1.0, track_updates=True)
+    old, new = (nnx.Optimizer(model, x, wrt=nnx.Param) for x in (optax.chain(adam), tx))
+    grads = jax.tree.map(jnp.ones_like, nnx.state(model))
+    step = nnx.jit(lambda model, optimizer: optimizer.update(model, grads, value=0.0))
+    step(model, old)
+    new.opt_state = funclip.migrate_state(old.opt_state, new.opt_state)
+    step(model, new)
+    assert optax.tree.get(nnx.pure(new.opt_state), "count") == 2
+    saved = through_orbax(nnx.state(new), nnx.state(new), tmp_path)
+    assert_same_bits(saved, nnx.state(new))
+    assert funclip.leaf_norms(new, nnx.state(model)) == {"kernel[0]": 3, "kernel[1]": 3}
+
+
 def test_equinox_with_a_filtered_tree(tmp_path):
     eqx = need("equinox")
     model, tx = (
