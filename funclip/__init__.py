@@ -9,6 +9,7 @@ from funclip._observe.history import History
 from funclip._observe.log_lines import log_grad_norm
 from funclip._observe.metrics import metrics
 from funclip._observe.plots import plot_leaf_norms, plot_norms
+from funclip._per_example.clipped_grad import clipped_grad
 from funclip._steps.combine import global_norm
 from funclip._steps.scaling import LossScale
 from funclip._transforms.adaptive import adagc, autoclip, zclip
@@ -34,6 +35,7 @@ __all__ = [
     "clip_by_group",
     "clip_by_leaf_norm",
     "clip_by_value",
+    "clipped_grad",
     "embedding_input_stats",
     "global_norm",
     "gradient_penalty",

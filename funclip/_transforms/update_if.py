@@ -11,9 +11,8 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend import source_info_util
-from jax.extend.core import Literal
 
+from funclip._base.equations import bind, read
 from funclip._base.trees import PyTree
 from funclip._steps.limits import select
 
@@ -31,29 +30,16 @@ def update_if(
     values: dict[Any, Any] = dict(zip(program.constvars, closed.consts, strict=True))
     selected = {}
 
-    def read(var: Any) -> Any:
-        return var.val if isinstance(var, Literal) else values[var]
-
     for equation in program.eqns:
-        primitive: Any = equation.primitive
-        source = equation.source_info
-        scope = source_info_util.current_name_stack() + source.name_stack  # for profilers
-        with (
-            equation.ctx.manager,
-            source_info_util.user_context(source.traceback, name_stack=scope),
-        ):
-            made = primitive.bind(
-                *map(read, equation.invars), **primitive.get_bind_params(equation.params)
-            )
-        for var, value in zip(
-            equation.outvars, made if primitive.multiple_results else [made], strict=True
-        ):
+        made = bind(equation, [read(values, var) for var in equation.invars])
+        for var, value in zip(equation.outvars, made, strict=True):
             if (slot := slot_of.get(id(var))) is not None:
                 value = selected[slot] = select(condition, value, olds[slot])
             values[var] = value
 
     updates, new = (
-        list(map(read, part)) for part in (program.outvars[:first], program.outvars[first:])
+        [read(values, var) for var in part]
+        for part in (program.outvars[:first], program.outvars[first:])
     )
     state = [
         selected[i] if i in selected else select(condition, x, olds[i]) for i, x in enumerate(new)

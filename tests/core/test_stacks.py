@@ -75,7 +75,9 @@ def test_nnx_optimizer(tmp_path, partitioned, name):
 
 def test_nnx_optimizer_with_layers_and_groups_moves_in_and_resumes(tmp_path):
     nnx, adam = need("flax.nnx"), optax.adam(0.1)
-    model = nnx.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0)))
+    model = nnx.vmap(lambda key: nnx.Linear(3, 3, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0))
+    )
     clippers, labels = {"w": make("adagc"), "b": None}, {"kernel": "w", "bias": "b"}
     clipper = funclip.clip_by_group(clippers, labels, layer_axes=0, track_leaves=True)
     tx = funclip.guard(clipper, adam, skip_loss_above=1.0, track_updates=True)

@@ -1,0 +1,1 @@
+"""Per-example clipping, without a gradient for each example."""

@@ -1,0 +1,58 @@
+"""A batch: its checks, and its micro-batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from funclip._base.trees import PyTree, leaf_name
+
+
+def checked_mask(batch: PyTree, mask: Array | None) -> Array:
+    """True for each example that counts."""
+    leaves = jax.tree.leaves_with_path(batch)
+    lengths = {leaf_name(path): getattr(x, "shape", ())[:1] for path, x in leaves}
+    if len(found := set(lengths.values())) > 1 or () in found:
+        raise ValueError(
+            "Each leaf of the batch must be an array with one entry an example, but their lengths "
+            f"are { ({name: n[0] if n else None for name, n in lengths.items()}) }."
+        )
+    if not found or found == {(0,)}:
+        raise ValueError("The batch is empty.")
+    if mask is None:
+        return jax.vmap(lambda _: jnp.array(True))(leaves[0][1])  # sharded as the batch is
+    if {(mask := jnp.asarray(mask)).shape} != found:
+        raise ValueError(f"mask must have the shape {found.pop()}, but has {mask.shape}.")
+    return mask != 0
+
+
+def in_microbatches(
+    function: Callable[[PyTree, Array], tuple[PyTree, PyTree]],
+    batch: PyTree,
+    mask: Array,
+    size: int,
+) -> tuple[PyTree, PyTree]:
+    """`function(batch, mask)` gives sums, which are added up, and values for each example."""
+    length = len(mask)
+    if size >= length:
+        return function(batch, mask)
+    if padding := -length % size:
+        batch = jax.tree.map(lambda x: jnp.concatenate([x, x[:padding]]), batch)
+        mask = jnp.pad(mask, (0, padding))
+
+    def step(total: PyTree, inputs: Any) -> tuple[PyTree, PyTree]:
+        sums, each = function(*inputs)
+        return jax.tree.map(jnp.add, total, sums), each
+
+    # Every n-th example, so that each micro-batch draws on all shards of the batch.
+    inputs = jax.tree.map(
+        lambda x: x.reshape(size, len(x) // size, *x.shape[1:]).swapaxes(0, 1), (batch, mask)
+    )
+    function = jax.jit(function)  # so that it is traced once
+    zeros = jax.tree.map(jnp.zeros_like, function(*jax.tree.map(lambda x: x[0], inputs))[0])
+    total, each = jax.lax.scan(step, zeros, inputs)
+    return total, jax.tree.map(
+        lambda x: x.swapaxes(0, 1).reshape(len(mask), *x.shape[2:])[:length], each
+    )

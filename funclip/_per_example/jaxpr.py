@@ -1,0 +1,277 @@
+"""Read a gradient's jaxpr for terms. All that depends on JAX's primitives is here.
+
+Every equation is evaluated as usual. Beside each value goes its **form**: the terms that it is the
+sum of, or the reason why it is dense. The caller uses one of the two, and `jit` drops the other.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Literal
+
+from funclip._base.equations import bind, read
+from funclip._base.trees import PyTree
+from funclip._per_example.terms import Operand, Term, Unfactorable
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Sum:
+    """A sum of terms, and inside a `scan` of these carries too. Without any, it is zero."""
+
+    terms: tuple[Term, ...] = ()
+    carries: tuple[int, ...] = field(default=(), metadata={"static": True})
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Dense:
+    reason: str
+
+
+Form = Sum | Dense
+_GIVEN = Dense("it is not made by a product")
+
+
+def with_forms(function: Callable[[], tuple[list[Array], PyTree]]) -> tuple[Any, list[Form], Any]:
+    """`function()` gives gradients and more. Returns the gradients, their forms, and the rest."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)()
+    values, forms = _evaluate(closed, [], [])
+    grads, rest = jax.tree.unflatten(jax.tree.structure(shapes), values)
+    return grads, forms[: len(grads)], rest
+
+
+def _evaluate(program: Any, inputs: Sequence[Any], given: Sequence[Form]) -> tuple[Any, list[Form]]:
+    jaxpr = getattr(program, "jaxpr", program)
+    values = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+    values.update(zip(jaxpr.invars, inputs, strict=True))
+    forms: dict[Any, Form] = dict(zip(jaxpr.invars, given, strict=True))
+
+    def form(var: Any) -> Form:
+        if isinstance(var, Literal):
+            return Sum() if _is_real(var) and not np.any(var.val) else _GIVEN
+        return forms.get(var, _GIVEN)
+
+    for equation in jaxpr.eqns:
+        operands = [read(values, var) for var in equation.invars], list(map(form, equation.invars))
+        made, found = _CALLS.get(equation.primitive.name, _primitive)(equation, *operands)
+        values.update(zip(equation.outvars, made, strict=True))
+        forms.update(zip(equation.outvars, found, strict=True))
+    return [read(values, var) for var in jaxpr.outvars], list(map(form, jaxpr.outvars))
+
+
+def _inline(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, list[Form]]:
+    params = equation.params
+    if params.get("differentiated") and params["prevent_cse"]:
+        # As `checkpoint` does, or XLA would keep the forward pass's values for this one.
+        inputs = lax.optimization_barrier(inputs)
+    with equation.ctx.manager:
+        return _evaluate(params.get("jaxpr", params.get("call_jaxpr")), inputs, forms)
+
+
+def _scan(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, list[Form]]:
+    """Stacked layers' gradients are outputs. That of weights which all steps share is a carry."""
+    params = equation.params
+    first, carried, length = params["num_consts"], params["num_carry"], params["length"]
+    constants, start, xs = inputs[:first], inputs[first:][:carried], inputs[first:][carried:]
+
+    def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
+        sums = [Sum(carries=(i,)) for i in range(carried)]
+        given = [*[_GIVEN] * first, *sums, *[_GIVEN] * len(x)]
+        values, found = _evaluate(params["jaxpr"], [*constants, *carry, *x], given)
+        return values[:carried], (values[carried:], found)
+
+    with equation.ctx.manager:
+        carry, (ys, found) = lax.scan(body, start, xs, length, params["reverse"], params["unroll"])
+
+    def result(i: int, form: Form) -> Form:
+        if isinstance(form, Dense):
+            return form
+        if form.carries != ((i,) if i < carried else ()) or not length:
+            return Dense("it is not a plain sum over the steps of a scan")
+        stacked = Sum(tuple(x.stacked(None if i < carried else length) for x in form.terms))
+        return _added(forms[first + i], stacked) if i < carried else stacked
+
+    return [*carry, *ys], [result(i, form) for i, form in enumerate(found)]
+
+
+def _primitive(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, list[Form]]:
+    name, made = equation.primitive.name, bind(equation, inputs)
+    if name in _RULES and _is_real(equation.outvars[0]) and jnp.size(made[0]):
+        try:
+            if name == "dot_general" and (
+                through := _dot_of_terms(inputs, forms, **equation.params)
+            ):
+                shape, dtype = made[0].shape, made[0].dtype
+                return [sum(x.dense(shape, dtype) for x in through)], [Sum(through)]
+            return made, [_RULES[name](inputs, forms, made[0], **equation.params)]
+        except Unfactorable:
+            pass
+    return made, [Dense(f"it comes out of `{name}`")] * len(made)
+
+
+def _dot(
+    inputs: list[Any], forms: list[Form], _: Array, /, dimension_numbers: Any, **__: Any
+) -> Form:
+    (left, right), (summed, batch) = inputs, dimension_numbers
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in inputs):
+        raise Unfactorable
+    shared = dict(zip((*summed[1], *batch[1]), (*summed[0], *batch[0]), strict=True))
+    labels = tuple(int(shared.get(dim, left.ndim + dim)) for dim in range(right.ndim))
+    free = [dim for dim in range(left.ndim) if dim not in shared.values()]
+    axes = [(int(dim), left.shape[dim]) for dim in (*batch[0], *free)]
+    axes += [(labels[dim], n) for dim, n in enumerate(right.shape) if dim not in shared]
+    return Sum((Term(Operand(left, tuple(range(left.ndim))), Operand(right, labels), tuple(axes)),))
+
+
+def _dot_of_terms(
+    inputs: list[Any], forms: list[Form], dimension_numbers: Any, **_: Any
+) -> tuple[Term, ...]:
+    """For `w + a @ b`, as LoRA may be written: a's gradient is w's times b, and needn't make it."""
+    summed, batch = (tuple(map(tuple, dims)) for dims in dimension_numbers)
+    for i, (x, form) in enumerate(zip(inputs, forms, strict=True)):
+        terms = form.terms if isinstance(form, Sum) and not form.carries and not batch[0] else ()
+        if terms and 2 * sum(term.stored for term in terms) <= x.size:
+            theirs = inputs[1 - i], summed[1 - i]
+            try:
+                return tuple(term.dot(x.shape, summed[i], *theirs, first=i == 0) for term in terms)
+            except Unfactorable:
+                continue
+    return ()
+
+
+def _scatter_add(
+    inputs: list[Any], forms: list[Form], _: Array, /, dimension_numbers: Any, mode: Any, **__: Any
+) -> Form:
+    """The gradient of looking up rows."""
+    (table, indices, updates), numbers = inputs, dimension_numbers
+    window, dims = tuple(numbers.update_window_dims), tuple(numbers.inserted_window_dims)
+    is_lookup = len(dims) == 1 and dims == tuple(numbers.scatter_dims_to_operand_dims)
+    rest = [n for dim, n in enumerate(table.shape) if dim not in dims]
+    if not is_lookup or numbers.operand_batching_dims or rest != [updates.shape[d] for d in window]:
+        raise Unfactorable
+    indices, count = indices[..., 0].astype(int), table.shape[dims[0]]
+    inside = jnp.clip(indices, 0, count - 1)
+    if mode != lax.GatherScatterMode.CLIP:
+        updates = jnp.where(jnp.expand_dims(inside == indices, window), updates, 0)
+    return _added(forms[0], _rows(inside, updates, window, dims[0], count))
+
+
+def _pad(inputs: list[Any], forms: list[Form], made: Array, /, padding_config: Any) -> Form:
+    """The gradient of a slice, as of a table of positions."""
+    padded = [dim for dim, config in enumerate(padding_config) if any(config)]
+    if len(padded) != 1 or forms[1] != Sum() or min(padding_config[padded[0]]) < 0:
+        raise Unfactorable
+    low, _, between = padding_config[padded[0]]
+    return _block(inputs[0], made, padded[0], low, between + 1)
+
+
+def _update_slice(inputs: list[Any], forms: list[Form], made: Array, /) -> Form:
+    _, block, *starts = inputs
+    cut = [dim for dim in range(made.ndim) if block.shape[dim] != made.shape[dim]]
+    if len(cut) != 1 or forms[0] != Sum():
+        raise Unfactorable
+    start = jnp.clip(jnp.astype(starts[cut[0]], int), 0, made.shape[cut[0]] - block.shape[cut[0]])
+    return _block(block, made, cut[0], start, 1)
+
+
+def _block(block: Array, made: Array, dim: int, start: Any, stride: int) -> Sum:
+    indices = start + stride * jnp.arange(block.shape[dim])
+    window = tuple(d for d in range(block.ndim) if d != dim)
+    return _rows(indices, block, window, dim, made.shape[dim])
+
+
+def _rows(indices: Array, updates: Array, window: tuple[int, ...], dim: int, count: int) -> Sum:
+    if count == 1:
+        raise Unfactorable
+    labels, row = tuple(range(updates.ndim)), updates.ndim
+    axes = [(label, updates.shape[label]) for label in window]
+    axes.insert(dim, (row, count))
+    left = Operand(indices, tuple(label for label in labels if label not in window), one_hot=row)
+    return Sum((Term(left, Operand(updates, labels), tuple(axes)),))
+
+
+def _added(first: Form, second: Form) -> Form:
+    if isinstance(first, Dense) or isinstance(second, Dense):
+        return first if isinstance(first, Dense) else second
+    return Sum(first.terms + second.terms, first.carries + second.carries)
+
+
+def _each(form: Form, change: Callable[[Term], Term]) -> Form:
+    if isinstance(form, Dense):
+        return form
+    if form.carries:
+        raise Unfactorable
+    return Sum(tuple(map(change, form.terms)))
+
+
+def _same(inputs: list[Any], forms: list[Form], made: Array, /, **params: Any) -> Form:
+    """The same values in the same order. Factors keep their dtype, and are summed in float32."""
+    is_same = jnp.size(inputs[0]) == jnp.size(made) and params.get("dimensions") is None
+    if forms[0] != Sum() and not is_same:
+        raise Unfactorable
+    return forms[0]
+
+
+def _squeeze(inputs: list[Any], forms: list[Form], _: Array, /, **__: Any) -> Form:
+    return forms[0]
+
+
+def _transpose(inputs: list[Any], forms: list[Form], _: Array, /, permutation: Any) -> Form:
+    return _each(forms[0], lambda term: term.keeping(inputs[0].shape, permutation))
+
+
+def _reduce_sum(inputs: list[Any], forms: list[Form], _: Array, /, axes: Any, **__: Any) -> Form:
+    shape = jnp.shape(inputs[0])
+    kept = [dim for dim in range(len(shape)) if dim not in axes]
+    return _each(forms[0], lambda term: term.keeping(shape, kept))
+
+
+def _add(inputs: list[Any], forms: list[Form], _: Array, /, **__: Any) -> Form:
+    if jnp.shape(inputs[0]) != jnp.shape(inputs[1]):
+        raise Unfactorable
+    return _added(*forms)
+
+
+def _mul(inputs: list[Any], forms: list[Form], _: Array, /, **__: Any) -> Form:
+    for form, scalar in zip(forms, reversed(inputs), strict=True):
+        if jnp.size(scalar) == 1 and form != Sum():  # zero times NaN isn't zero
+            return _each(form, lambda term, by=scalar: term.times(by))  # type: ignore[misc]
+    raise Unfactorable
+
+
+def _div(inputs: list[Any], forms: list[Form], made: Array, /) -> Form:
+    if jnp.size(inputs[1]) != 1:
+        raise Unfactorable
+    return _mul([inputs[0], 1 / jnp.asarray(inputs[1])], [forms[0], Sum()], made)
+
+
+def _neg(inputs: list[Any], forms: list[Form], made: Array, /) -> Form:
+    return _each(forms[0], lambda term: term.times(-jnp.ones((), made.dtype)))
+
+
+def _is_real(var: Any) -> bool:
+    return jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.floating)
+
+
+_CALLS = {"scan": _scan} | dict.fromkeys(["jit", "closed_call", "remat2", "checkpoint"], _inline)
+_UNCHANGED = "broadcast_in_dim convert_element_type copy pvary reshape reshard sharding_constraint"
+_RULES: dict[str, Callable[..., Form]] = dict.fromkeys(_UNCHANGED.split(), _same) | {
+    "add": _add,
+    "add_any": _add,
+    "div": _div,
+    "dot_general": _dot,
+    "dynamic_update_slice": _update_slice,
+    "mul": _mul,
+    "neg": _neg,
+    "pad": _pad,
+    "reduce_sum": _reduce_sum,
+    "scatter-add": _scatter_add,
+    "squeeze": _squeeze,
+    "transpose": _transpose,
+}
