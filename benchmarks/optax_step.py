@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from harness import Row, in_turn, small_tensors, transformer, versus
+from models import Task, gpt
 
 import funclip
 
@@ -17,8 +18,17 @@ SHAPES = transformer(layers=6, vocabulary=16_000)  # 56 million values
 
 
 class Step:
-    def __init__(self, optimizer: optax.GradientTransformation, grads: Any, **extra: Any) -> None:
+    def __init__(
+        self,
+        optimizer: optax.GradientTransformation,
+        grads: Any,
+        task: Task | None = None,
+        **extra: Any,
+    ) -> None:
+        """With a `task`, the step computes its own gradients."""
+
         def step(params: Any, state: Any, grads: Any) -> Any:
+            grads = grads if task is None else jax.grad(task.mean_loss)(params, task.batch)
             updates, state = optimizer.update(grads, state, params, **extra)
             return optax.apply_updates(params, updates), state
 
@@ -57,28 +67,37 @@ def guard(device: str) -> Iterator[Row]:
 
 def pretraining(device: str) -> Iterator[Row]:
     """guard with tracked layers, three groups and robust skipping, against AdamW with no clip."""
-    clippers = {
-        "embeddings": funclip.clip_by_global_norm(1.0),
-        "blocks": funclip.adagc(layer_axes=0),
-        "final": funclip.autoclip(),
-    }
-    clipper = funclip.clip_by_group(clippers, {name: name for name in clippers}, track_leaves=True)
     adamw, robust = optax.adamw(1e-3), funclip.spike_limit(robust=True)
+    clippers = {
+        "blocks": funclip.adagc(layer_axes=0),
+        "tokens": funclip.clip_by_global_norm(1.0),
+        "rest": funclip.autoclip(),
+    }
+    labels = {"blocks": "blocks", "tokens": "tokens", "positions": "rest", "final": "rest"}
+    clipper = funclip.clip_by_group(clippers, labels, track_leaves=True)
     ours = funclip.guard(clipper, adamw, skip_above=robust, skip_loss_above=robust)
-    for dtype in (jnp.float32, jnp.bfloat16):
-        flat = gradients(dtype, device)
-        blocks = [jnp.stack(flat[i:-2:12]) for i in range(2, 14)]  # as a scanned model has them
-        grads = {"embeddings": flat[:2], "blocks": blocks, "final": flat[-2:]}
-        step = Step(ours, grads, value=1.0)
-        times = in_turn({"ours": step, "plain": Step(adamw, grads)}, rounds=41)
+
+    def row(work: str, step: Step, plain: Step, rounds: int) -> Row:
+        times = in_turn({"ours": step, "plain": plain}, rounds=rounds)
         assert not funclip.metrics(step.carry[1])["skipped_total"]
-        yield {
-            "Work": dtype.__name__,
+        return {
+            "Work": work,
             "Ours, ms": f"{times['ours']:.1f}",
             "No clipping, ms": f"{times['plain']:.1f}",
             "Ratio": f"{times['ours'] / times['plain']:.2f}",
-            "Temporaries": f"{step.temporaries:.0%}",
+            "Temporaries (no clipping)": f"{step.temporaries:.0%} ({plain.temporaries:.0%})",
         }
+
+    for dtype in (jnp.float32, jnp.bfloat16):
+        flat = gradients(dtype, device)
+        blocks = [jnp.stack(flat[i:-2:12]) for i in range(2, 14)]  # as a scanned model has them
+        grads = {"tokens": flat[0], "positions": flat[1], "blocks": blocks, "final": flat[-2:]}
+        work = f"The optimizer alone, {dtype.__name__}"
+        yield row(work, Step(ours, grads, value=1.0), Step(adamw, grads), 41)
+    with jax.default_device(jax.devices(device)[0]):
+        task = gpt(scan=True)
+    steps = Step(ours, task.params, task, value=1.0), Step(adamw, task.params, task)
+    yield row("A whole training step, float32", *steps, 15)
 
 
 def compile_time(device: str) -> Iterator[Row]:

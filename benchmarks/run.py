@@ -6,6 +6,7 @@ import embedding
 import jax
 import optax
 import optax_step
+import per_example
 import torch
 import torch_clip
 import torch_growth
@@ -26,6 +27,9 @@ TABLES = {
     "compile": optax_step.compile_time,
     "guard": optax_step.guard,
     "pretraining": optax_step.pretraining,
+    "per-example": per_example.speed,
+    "opacus": per_example.against_opacus,
+    "example-growth": per_example.growth,
     "embedding": embedding.speed,
 }
 

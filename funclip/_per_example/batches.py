@@ -1,11 +1,11 @@
-"""A batch: its checks, and its micro-batches."""
+"""A batch: its checks, its keys, its devices and its micro-batches."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from funclip._base.trees import PyTree, leaf_name
 
@@ -56,3 +56,22 @@ def in_microbatches(
     return total, jax.tree.map(
         lambda x: x.swapaxes(0, 1).reshape(len(mask), *x.shape[2:])[:length], each
     )
+
+
+def with_keys(batch: PyTree, key: Array | None, mask: Array, axes: tuple[Any, ...]) -> PyTree:
+    if key is None:
+        return batch, {}
+    # The keys of the whole batch, of which this device takes its share.
+    keys = jax.random.split(key, (lax.axis_size(axes) if axes else 1, len(mask)))
+    keys = keys[lax.axis_index(axes) if axes else 0]
+    sharding = jax.typeof(mask).sharding
+    return batch, {"key": jax.sharding.reshard(keys, sharding) if any(sharding.spec) else keys}
+
+
+def varying_axes(tree: PyTree) -> tuple[Any, ...]:
+    found = {axis for x in jax.tree.leaves(tree) for axis in jax.typeof(x).manual_axis_type.varying}
+    return tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in found)
+
+
+def varying(x: Array, axes: tuple[Any, ...]) -> Array:
+    return lax.pcast(x, tuple(a for a in axes if a not in varying_axes(x)), to="varying")

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from funclip._per_example.factored import Factored, norms_along, tiniest_square, weighted
+from funclip._per_example.jaxpr import Dense, Form, Sum
 from funclip._steps.combine import local_norm
 from funclip._steps.limits import Factor, clip_factor
 
@@ -20,7 +21,27 @@ _MOST_CANCELLED = 32  # a squared norm this many times below its products' sizes
 _ROUNDINGS = 8  # units in the last place that each of those products may be off by
 
 
-def clipped_sum(
+def add_up(
+    shapes: list[tuple[int, ...]],
+    grads: list[Any],
+    forms: list[Form],
+    mask: Array,
+    losses: Array,
+    limit: Array,
+    *scalars: Array,
+) -> tuple[list[Array], Array]:
+    """`_clipped_sum` for each leaf's dense `grads` or its terms. Without any, it is zero."""
+    used = {
+        i: Factored.of(form.terms, shapes[i], limit.dtype) if isinstance(form, Sum) else grads[i]
+        for i, form in enumerate(forms)
+        if isinstance(form, Dense) or form.terms
+    }
+    sums, norms = _clipped_sum(list(used.values()), mask, losses, limit, *scalars)
+    by_leaf, zero = dict(zip(used, sums, strict=True)), jnp.zeros_like(norms.sum())
+    return [by_leaf.get(i, jnp.broadcast_to(zero, shape)) for i, shape in enumerate(shapes)], norms
+
+
+def _clipped_sum(
     leaves: Sequence[Array | Factored],
     mask: Array,
     losses: Array,

@@ -77,7 +77,11 @@ def _inline(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, l
 def _scan(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, list[Form]]:
     """Stacked layers' gradients are outputs. That of weights which all steps share is a carry."""
     params = equation.params
-    first, carried, length = params["num_consts"], params["num_carry"], params["length"]
+    if "ft_in" in params:  # newer releases of JAX
+        first, carried, _ = map(len, params["ft_in"].unpack())
+    else:
+        first, carried = params["num_consts"], params["num_carry"]
+    length = params["length"]
     constants, start, xs = inputs[:first], inputs[first:][:carried], inputs[first:][carried:]
 
     def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
@@ -150,16 +154,25 @@ def _scatter_add(
 ) -> Form:
     """The gradient of looking up rows."""
     (table, indices, updates), numbers = inputs, dimension_numbers
-    window, dims = tuple(numbers.update_window_dims), tuple(numbers.inserted_window_dims)
-    is_lookup = len(dims) == 1 and dims == tuple(numbers.scatter_dims_to_operand_dims)
-    rest = [n for dim, n in enumerate(table.shape) if dim not in dims]
-    if not is_lookup or numbers.operand_batching_dims or rest != [updates.shape[d] for d in window]:
+    if numbers.operand_batching_dims:
         raise Unfactorable
-    indices, count = indices[..., 0].astype(int), table.shape[dims[0]]
-    inside = jnp.clip(indices, 0, count - 1)
-    if mode != lax.GatherScatterMode.CLIP:
-        updates = jnp.where(jnp.expand_dims(inside == indices, window), updates, 0)
-    return _added(forms[0], _rows(inside, updates, window, dims[0], count))
+    spanned = [dim for dim in range(table.ndim) if dim not in numbers.inserted_window_dims]
+    window = dict(zip(spanned, numbers.update_window_dims, strict=True))
+    sizes = [updates.shape[window[dim]] if dim in window else 1 for dim in range(table.ndim)]
+    cut, indexed = _cut_dim(sizes, table), tuple(numbers.scatter_dims_to_operand_dims)
+    if sizes[cut] != 1 or cut not in indexed:
+        raise Unfactorable
+    indices = indices.astype(int)
+    last = np.array([table.shape[dim] - sizes[dim] for dim in indexed], indices.dtype)
+    inside = jnp.clip(indices, 0, jnp.broadcast_to(last, indices.shape))
+    if mode != lax.GatherScatterMode.CLIP:  # rows outside the table are dropped
+        is_kept = jnp.expand_dims((inside == indices).all(-1), tuple(window.values()))
+        updates = jnp.where(is_kept, updates, 0)
+    if (single := window.pop(cut, None)) is not None:
+        updates = updates.squeeze(single)
+        window = {dim: axis - (axis > single) for dim, axis in window.items()}
+    rows = inside[..., indexed.index(cut)]
+    return _added(forms[0], _rows(rows, updates, tuple(window.values()), cut, table.shape[cut]))
 
 
 def _pad(inputs: list[Any], forms: list[Form], made: Array, /, padding_config: Any) -> Form:
@@ -173,11 +186,19 @@ def _pad(inputs: list[Any], forms: list[Form], made: Array, /, padding_config: A
 
 def _update_slice(inputs: list[Any], forms: list[Form], made: Array, /) -> Form:
     _, block, *starts = inputs
-    cut = [dim for dim in range(made.ndim) if block.shape[dim] != made.shape[dim]]
-    if len(cut) != 1 or forms[0] != Sum():
+    if forms[0] != Sum():
         raise Unfactorable
-    start = jnp.clip(jnp.astype(starts[cut[0]], int), 0, made.shape[cut[0]] - block.shape[cut[0]])
-    return _block(block, made, cut[0], start, 1)
+    cut = _cut_dim(block.shape, made)
+    start = jnp.clip(jnp.astype(starts[cut], int), 0, made.shape[cut] - block.shape[cut])
+    return _block(block, made, cut, start, 1)
+
+
+def _cut_dim(sizes: Sequence[int], table: Array) -> int:
+    """The one dimension in which a slice is smaller than its table."""
+    cut = [dim for dim, size in enumerate(sizes) if size != table.shape[dim]]
+    if len(cut) != 1:
+        raise Unfactorable
+    return cut[0]
 
 
 def _block(block: Array, made: Array, dim: int, start: Any, stride: int) -> Sum:

@@ -1,5 +1,6 @@
 """The bound of `clipped_grad`, its options, and its refusals."""
 
+import dataclasses
 import math
 
 import jax
@@ -157,6 +158,15 @@ def test_under_loss_scaling_an_overflow_backs_off_and_a_bad_example_does_not():
     assert_close([norms, scale], [*map(true_norm, EXAMPLES), 256], 5e-3)
     assert step(256.0, jnp.asarray(X).at[0].set(math.nan))[2] == 256
     assert step(2.0**17, X)[2] == 2.0**16
+
+
+def test_python_floats_may_be_weights_and_the_loss_need_not_hash():
+    @dataclasses.dataclass
+    class Loss:
+        def __call__(self, params, x):
+            return params["w"] * x
+
+    assert_close(funclip.clipped_grad(Loss(), 2.0)({"w": 1.0}, jnp.array([1.0, 5.0]))[0], [1.5])
 
 
 def test_no_gradient_is_held_for_each_example():

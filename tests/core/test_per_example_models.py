@@ -1,4 +1,4 @@
-"""`clipped_grad` gives the numbers of `vmap(grad)`, and finds the cheap route where there is one."""
+"""`clipped_grad` gives the numbers of `vmap(grad)`, by the cheap route where there is one."""
 
 import jax
 import jax.numpy as jnp
@@ -70,9 +70,11 @@ def test_the_cheap_route(name):
         lambda ids, table: layer(table[ids], table.T),
         lambda ids, table: layer(jnp.take(table, ids, axis=0, fill_value=0), table.T),
         lambda ids, table: jnp.take(table.reshape(D, 48), ids, axis=1, mode="clip"),
-        lambda ids, table: table[ids[0]] * table[ids[1:, None]],
+        lambda ids, table: (
+            jax.vmap(lambda i: table[i])(ids)[:, None] * table[ids[0]] * table[ids[1:, None]]
+        ),
     ],
-    ids=["tied", "filled", "by column", "twice"],
+    ids=["tied", "filled", "by column", "thrice"],
 )
 def test_embeddings_with_repeated_and_stray_indices(function):
     assert compare(loss_of(function), [normal(48, D)], IDS) == {}
@@ -98,7 +100,7 @@ def test_lora_never_makes_the_gradient_of_the_whole_matrix(merged):
         (lambda x, w: jnp.tile(x, (16, 1)) @ w, "cheaper than its factors"),
         (lambda x, w: (x @ w).sum() * (x[:, :16] @ w.reshape(16, -1)), "different rows"),
         (lambda x, w: lax.cond(x[0, 0] > 0, layer, jnp.dot, x, w), "comes out of `cond`"),
-        (lambda x, w: lax.scan(lambda c, x: (c * 0.5, x @ c), w, x)[1], "steps of a scan"),
+        (lambda x, w: lax.scan(lambda c, x: (c * 0.5, x @ c), w, x)[1], "comes out of `mul`"),
     ],
 )
 def test_the_rest_is_dense_for_that_leaf_alone(function, reason):
