@@ -1,6 +1,6 @@
 """Per-example clipping, as a multiple of the plain gradient's cost."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -44,7 +44,7 @@ def by_jax_privacy(task: Task) -> Callable[..., Any]:
     return lambda params, batch: clipped(params, batch)
 
 
-def ratios(task: Task, ways: dict[str, Callable[[Task], Any]], device: str, rounds: int) -> Row:
+def ratios(task: Task, ways: Mapping[str, Callable[[Task], Any]], device: str, rounds: int) -> Row:
     """Each way's time and scratch memory, over those of the plain gradient."""
     inputs = jax.device_put((task.params, task.batch), jax.devices(device)[0])
     functions = {"Plain": jax.grad(task.mean_loss)} | {name: f(task) for name, f in ways.items()}

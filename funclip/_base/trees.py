@@ -43,8 +43,10 @@ class Leaves(NamedTuple):
         return [leaf_name(path) for path in self.paths]
 
     def only(self, indices: Sequence[int]) -> Self:
-        fields: list[Any] = [[field[i] for i in indices] for field in self[:3]]
-        return self._make([*fields, self.tree])
+        def picked(field: list[Any]) -> list[Any]:
+            return [field[i] for i in indices]
+
+        return type(self)(picked(self.paths), picked(self.values), picked(self.slots), self.tree)
 
     def find_in(self, params: PyTree, needed_by: str) -> list[Array]:
         """The weight of each of these gradients."""

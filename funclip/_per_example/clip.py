@@ -66,7 +66,7 @@ def _clipped_sum(
         factor = clip_factor(jnp.where(jnp.isfinite(norms), norms / scale, 0), limit)
         return factor._replace(shift=factor.shift * weight)
 
-    norms, bounds, doubtful, sums = others, others, jnp.zeros_like(mask), {}
+    norms, bounds, doubtful = others, others, jnp.zeros_like(mask)
     if summed:
         found = [x.squared_norms() for x in summed.values()]
         squares, gross = (reduce(jnp.add, terms) for terms in zip(*found, strict=True))

@@ -132,10 +132,11 @@ class Factored:
 
     def _total(self) -> Array:
         total: Any = None
+        pairs: list[Any] = self.pairs
         # Rows are added last, in place.
-        for left, right in sorted(self.pairs, key=lambda pair: OneHot in map(type, pair)):
+        for left, right in sorted(pairs, key=lambda pair: OneHot in map(type, pair)):
             if isinstance(left, OneHot):
-                total = _add_rows(total, left, jnp.astype(right, self.dtype))
+                total = _add_rows(total, left, right.astype(self.dtype))
             elif isinstance(right, OneHot):
                 flipped = None if total is None else total.mT
                 total = _add_rows(flipped, right, left.astype(self.dtype)).mT

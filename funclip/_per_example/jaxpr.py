@@ -86,7 +86,7 @@ def _scan(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, lis
 
     def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
         sums = [Sum(carries=(i,)) for i in range(carried)]
-        given = [*[_GIVEN] * first, *sums, *[_GIVEN] * len(x)]
+        given: list[Form] = [*[_GIVEN] * first, *sums, *[_GIVEN] * len(x)]
         values, found = _evaluate(params["jaxpr"], [*constants, *carry, *x], given)
         return values[:carried], (values[carried:], found)
 

@@ -141,7 +141,7 @@ class Term:
         new = self.new_labels(1)
         left, right = (replace(x, labels=new + x.labels) for x in (self.left, self.right))
         return type(self)(
-            left, right, self.axes if length is None else ((*new, length), *self.axes)
+            left, right, self.axes if length is None else ((new[0], length), *self.axes)
         )
 
     def dense(self, shape: Sequence[int], dtype: jnp.dtype) -> Array:

@@ -70,9 +70,7 @@ def test_the_cheap_route(name):
         lambda ids, table: layer(table[ids], table.T),
         lambda ids, table: layer(jnp.take(table, ids, axis=0, fill_value=0), table.T),
         lambda ids, table: jnp.take(table.reshape(D, 48), ids, axis=1, mode="clip"),
-        lambda ids, table: (
-            jax.vmap(lambda i: table[i])(ids)[:, None] * table[ids[0]] * table[ids[1:, None]]
-        ),
+        lambda ids, table: jax.vmap(lambda i: table[i])(ids) * table[ids[0]] * table[ids[1:, None]],
     ],
     ids=["tied", "filled", "by column", "thrice"],
 )
