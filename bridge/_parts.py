@@ -17,6 +17,8 @@ from funclip.bridge._memory.stacks import Stacks
 from funclip.bridge._parameters import without_wrappers
 from funclip.bridge._ranks.groups import Groups
 
+_NO_NAMES = "The parameters came without names: pass the module, or its named_parameters()."
+
 
 class Parts(NamedTuple):
     measured: dict[str, Tensor]  # the parameters that are not set aside
@@ -35,14 +37,15 @@ def find_parts(named: Mapping[str, Tensor], recipe: Recipe, groups: Groups) -> P
     bare = list(map(without_wrappers, names))
     shapes = (jax.ShapeDtypeStruct(tuple(p.shape), np.float32) for p in named.values())
     tree = OrderedDict(zip(bare if len(set(bare)) == len(bare) else names, shapes, strict=True))
-    layout = _by_names(recipe, tree).layout(tree, of_gradients=False)
+    has_names = not all(name.isdecimal() for name in names)
+    try:
+        layout = _by_names(recipe, tree).layout(tree, of_gradients=False)
+    except ValueError as error:
+        raise error if has_names else ValueError(f"{error} {_NO_NAMES}") from None
     measured = {names[slot]: named[names[slot]] for slot in layout.leaves.slots}
     labels, layers = [x.group for x in layout.places], [x.layers for x in layout.places]
-    if all(name.isdecimal() for name in names) and (unused := set(members) - set(labels)):
-        raise ValueError(
-            f"No parameter has the label {min(unused)!r}, and the parameters came without names. "
-            "Pass the module, or give the optimizer named_parameters()."
-        )
+    if not has_names and (unused := set(members) - set(labels)):
+        raise ValueError(f"No parameter has the label {min(unused)!r}. {_NO_NAMES}")
     parts: dict[str, str | None] = {}
     for (name, p), label, stack in zip(measured.items(), labels, layers, strict=True):
         if stack.dims and groups.shards_of.get(id(p)):

@@ -127,6 +127,22 @@ def _undotted(key: Any) -> list[Any]:
     return [DictKey(step) for step in key.key.split(".")] if is_name else [key]
 
 
+def evaluated(
+    setting: str, prefix: PyTree, leaves: Leaves, is_void: Callable[[Any], bool]
+) -> PyTree:
+    """A prefix that may be given as a function of the tree. `is_void` knows a useless result."""
+    if not is_function(prefix):
+        return prefix
+    if not leaves.paths:  # optax probes `init` with a placeholder
+        return None
+    if is_void(found := prefix(leaves.tree)) and len(jax.tree.leaves(leaves.tree)) > 1:
+        raise ValueError(
+            f"The function for {setting} gave {found!r} for the whole tree. It is called once, "
+            "with the tree, and not with each name: use jax.tree.map_with_path in it."
+        )
+    return found
+
+
 def is_function(setting: object) -> bool:
     """An equinox module is callable too, but is a tree."""
     return callable(setting) and jax.tree_util.all_leaves([setting])

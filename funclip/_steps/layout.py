@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from funclip._base.layers import Layers
-from funclip._base.trees import Leaves, PyTree, by_prefix, is_fp8_state, is_function, leaf_name
+from funclip._base.trees import Leaves, PyTree, by_prefix, evaluated, is_fp8_state, leaf_name
 from funclip._steps.shards import Placement, find_placement
 
 
@@ -32,8 +32,7 @@ class Layout(NamedTuple):
         cls, leaves: Leaves, shard_specs: PyTree, layer_axes: PyTree = None, strict: bool = True
     ) -> Self:
         """`init` is not `strict`: it may run outside the `shard_map` that the specs are for."""
-        if is_function(layer_axes):
-            layer_axes = layer_axes(leaves.tree) if leaves.paths else None
+        layer_axes = evaluated("layer_axes", layer_axes, leaves, lambda found: found is None)
         spec_of = by_prefix("shard_specs", shard_specs)
         axes_of, places = by_prefix("layer_axes", layer_axes), []
         for path, x in zip(leaves.paths, leaves.values, strict=True):

@@ -18,8 +18,8 @@ from funclip._base.trees import (
     PyTree,
     by_prefix,
     check_gradients,
+    evaluated,
     is_fp8_state,
-    is_function,
     leaf_ids,
     leaf_name,
 )
@@ -46,7 +46,8 @@ def clip_by_group(
 
     Args:
         clippers: a funclip clipper for each label, all of one `norm_type`. None sets the group
-            aside: it is not measured, unscaled or changed.
+            aside: it is not measured, unscaled or changed. To train a group unclipped, give it an
+            infinite limit instead.
         labels: a prefix of the tree with a label for each leaf, or a function from the tree to one.
         layer_axes: with `shard_specs`, for the clippers that have none of their own. All leaves
             are tracked, or summed in float64, if any clipper asks for it.
@@ -103,7 +104,10 @@ class GroupRecipe(Recipe):
 
     def layout(self, tree: PyTree, of_gradients: bool = True) -> Layout:
         leaves = Leaves.of(tree)
-        labels = self.labels(tree) if leaves.paths and is_function(self.labels) else self.labels
+        has_choice = len(self.members) + len(self.aside) > 1
+        labels = evaluated(
+            "labels", self.labels, leaves, lambda x: has_choice and isinstance(x, str | int)
+        )
         label_of = by_prefix("labels", labels)
         if of_gradients:
             check_gradients(tree, counts=lambda path: label_of(path) not in self.aside)

@@ -17,6 +17,7 @@ from funclip._base.states import (
     ClipState,
     GroupStates,
     NormWindow,
+    ScheduleState,
     groups_of,
     states_of,
 )
@@ -72,8 +73,9 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
     migration.lost += [x.rule_state for x in unplaced if not groups_of(x)]
     if kinds := sorted({type(x).__name__ for x in migration.lost if jax.tree.leaves(x)}):
         warnings.warn(
-            f"The histories {kinds} don't fit the new limits, which start anew. A history for each "
-            "leaf is kept only where names show whose it is; track_leaves=True stores them.",
+            f"The histories {kinds} don't fit the new limits, or some leaves in them, so those "
+            "start anew. A history needs the same kind of limit. One for each leaf also needs the "
+            "same names, which a state keeps with track_leaves=True.",
             stacklevel=2,
         )
     return state
@@ -98,14 +100,24 @@ class _Migration:
 
     def _clipper(self, old: ClipState, new: ClipState) -> ClipState:
         new = _with_fields(new, step_count=old.step_count, clip_count=old.clip_count)
-        if groups_of(old) or groups_of(new):  # their clippers are entries of their own
-            self.lost += [] if groups_of(old) else [old.rule_state]
+        if groups_of(old):  # its groups are entries of their own
             return new
-        windows = list(states_of(NormWindow, old.rule_state).values())
-        scalars = [x.recent_norms for x in windows if x.recent_norms.ndim == 1]
-        if sum(np.ndim(x) > 0 for x in jax.tree.leaves(old.rule_state)) == len(scalars):
-            return new._replace(rule_state=self._history(old.rule_state, new.rule_state))
-        return new._replace(rule_state=self._history_by_leaf(old, new))
+        if not (groups := groups_of(new)):
+            return new._replace(rule_state=self._rule_state(old, new))
+        # A history of the whole tree's norms says nothing of those of a part of it.
+        serves_all = (
+            len(groups) == 1 or isinstance(old.rule_state, ScheduleState) or _is_by_leaf(old)
+        )
+        kind = _form(old.rule_state)[0]
+        heirs = {k: x for k, x in groups.items() if serves_all and _form(x.rule_state)[0] == kind}
+        self.lost += [] if heirs else [old.rule_state]
+        moved = {k: x._replace(rule_state=self._rule_state(old, x)) for k, x in heirs.items()}
+        return new._replace(rule_state=GroupStates(groups | moved))
+
+    def _rule_state(self, old: ClipState, new: ClipState) -> PyTree:
+        if _is_by_leaf(old):
+            return self._history_by_leaf(old, new)
+        return self._history(old.rule_state, new.rule_state)
 
     def _skipper(self, old: Any, new: Any) -> Any:
         if isinstance(old, optax.ApplyIfFiniteState):
@@ -150,11 +162,19 @@ class _Migration:
         if not (after and alike and can_start and counts == {len(places)} == {len(before)}):
             self.lost.append(history)
             return fresh
+        self.lost += [history] if np.any(index < 0) else []
         moved = jax.tree.map(
             lambda x: np.where(index >= 0, np.asarray(x)[..., index], 0) if np.ndim(x) else x,
             history,
         )
         return self._history(moved, fresh)
+
+
+def _is_by_leaf(state: ClipState) -> bool:
+    """Whether the history has any vector but a window of the whole tree's norms."""
+    windows = states_of(NormWindow, state.rule_state).values()
+    vectors = sum(np.ndim(x) > 0 for x in jax.tree.leaves(state.rule_state))
+    return vectors > sum(x.recent_norms.ndim == 1 for x in windows)
 
 
 def _map_entries(on: Callable[[Key, Any], Any], node: Any, key: Key = ()) -> Any:

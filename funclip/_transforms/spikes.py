@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from funclip._base.checks import check_non_negative, check_window
 from funclip._base.order import EUCLIDEAN
 from funclip._base.states import NormWindow
-from funclip._steps.limits import ReportedRule, rule
+from funclip._steps.limits import ReportedRule, rule, select
 
 _NORMAL_MAD = 0.67448975  # the median deviation of a normal distribution, in standard deviations
 
@@ -24,7 +24,8 @@ def spike_limit(
     sample's, with n - 1. The rule serves for losses too.
 
     With `robust`, the limit is `median + deviations * 1.4826 * median(abs(norms - median))`, which
-    one huge spike can't lift. A lasting rise is then skipped until it fills half the window.
+    one huge spike can't lift. A lasting rise is then skipped until it fills half the window. Exact
+    zeros are left out of it.
 
     Example:
         >>> clipper = funclip.clip_by_global_norm(1.0)
@@ -36,7 +37,10 @@ def spike_limit(
     def step(norm: Array, state: NormWindow) -> tuple[Array, NormWindow]:
         center, spread = (_median_and_deviation if robust else _mean_and_deviation)(state)
         limit = center + spread * jnp.asarray(deviations, norm.dtype)
-        return jnp.where(2 * state.filled < window, jnp.inf, limit), state.push(norm, window)
+        # Zeros, as from a hinge loss, could make the median zero and every real step a spike.
+        pushed = state.push(norm, window)
+        pushed = select((norm != 0).any(), pushed, state) if robust else pushed
+        return jnp.where(2 * state.filled < window, jnp.inf, limit), pushed
 
     made = rule(lambda like: NormWindow.empty(window, like), step)
     return ReportedRule(*made) if robust else made

@@ -126,6 +126,7 @@ def test_flax_fp8_scales_are_no_gradients():
         ({"a": make("global")}, "b", "'actor/b' has the label 'b'"),
         ({"a": make("global")}, {"actor": "a"}, "no entry for leaf 'critic'"),
         ({"a": make("global"), "b": None}, "b", "every leaf aside"),
+        ({"a": make("global"), "b": None}, lambda name: "ab"["w" in name], "called once"),
     ],
 )
 def test_bad_groups_are_named(clippers, labels, message):

@@ -144,6 +144,7 @@ def test_a_dict_or_a_module_can_describe_an_equinox_model():
         ({"bais": 0}, ValueError, "no entry for leaf 'bias'"),
         (2, ValueError, r"don't fit leaf 'bias' of shape \(3, 4\)"),
         ((0, -2), ValueError, "don't fit leaf 'bias'"),
+        (lambda name: 0 if "w" in name else None, ValueError, "called once, with the tree"),
         (True, TypeError, "must hold ints"),
     ],
 )

@@ -16,6 +16,10 @@ OURS = funclip.guard(make("global"), ADAMW)
 SPLIT = optax.partition({"a": ADAMW, "b": optax.sgd(0.1, 0.9)}, {"a": "a", "b": "b"})
 
 
+def in_groups(clipper):
+    return funclip.clip_by_group({"a": clipper, "b": clipper}, {"a": "a", "b": "b"})
+
+
 def run(tx, sizes, state=None, params=PARAMS):
     updates, state, update = None, state or tx.init(params), jax.jit(tx.update)
     for size in sizes:
@@ -73,10 +77,12 @@ def test_skips_and_the_loss_scale_are_kept_but_no_scale_enters_a_guard_without_o
 def test_each_leafs_history_follows_its_name():
     clipper, renamed = make("adagc", track_leaves=True), {"z": PARAMS["a"], "b": PARAMS["b"]}
     old = run(clipper, [0.01])[1]
-    state = funclip.migrate_state(old, clipper.init(renamed))
+    with pytest.warns(UserWarning, match="start anew"):
+        state = funclip.migrate_state(old, clipper.init(renamed))
     assert_close(state.rule_state, ([old.rule_state.reference_norms[1], 0], [1, 0]))
     groups = funclip.clip_by_group({"all": make("adagc")}, "all")
-    state = moved(groups, groups, [0.01], renamed)
+    with pytest.warns(UserWarning, match="start anew"):
+        state = moved(groups, groups, [0.01], renamed)
     assert_close(state.rule_state.by_label["all"].rule_state.reference_norms, [0.3, 0])
 
 
@@ -86,7 +92,7 @@ def test_each_leafs_history_follows_its_name():
         (make("adagc"), make("adagc")),  # nothing shows whose the entries are
         (make("zclip"), make("autoclip")),
         (make("autoclip"), make("autoclip", window=5)),
-        (make("autoclip"), funclip.clip_by_group({"all": make("autoclip")}, "all")),
+        (make("autoclip"), in_groups(make("autoclip"))),
     ],
 )
 def test_a_history_that_does_not_fit_starts_anew_with_a_warning(old, new):
@@ -109,6 +115,15 @@ def test_a_history_that_does_not_fit_starts_anew_with_a_warning(old, new):
 def test_what_would_be_lost_is_refused(old, new, params, message):
     with pytest.raises(ValueError, match=message):
         moved(old, new, params=params)
+
+
+def test_groups_inherit_schedules_and_their_leaves_histories():
+    for clipper in (
+        funclip.clip_by_leaf_norm(lambda n: 1 / (1 + n)),
+        funclip.adagc(warmup_steps=1, track_leaves=True),
+    ):
+        state = moved(clipper, in_groups(clipper))
+        assert_close(run(in_groups(clipper), [9.0], state)[0], run(clipper, [0.01, 0.02, 9.0])[0])
 
 
 def test_helpers_reach_the_optimizer_through_inner_state():

@@ -66,6 +66,12 @@ def test_a_lasting_rise_becomes_normal_and_a_flat_history_is_no_trap():
     assert np.flatnonzero(skipped).tolist() == list(range(21, 29))  # half the window
 
 
+def test_steps_without_a_gradient_do_not_make_the_others_spikes():
+    norms = [x for norm in calm(40) for x in (0, 0, norm)] + [50]
+    skipped = over(guarded(skip_above=funclip.spike_limit(16, robust=True)), norms)["skipped"]
+    assert np.flatnonzero(skipped).tolist() == [120]
+
+
 def test_the_metrics_give_the_limit_the_reason_and_whether_it_stepped():
     clipper = funclip.clip_by_global_norm(lambda step: jnp.where(step < 2, 1.0, -1.0))
     tx = funclip.guard(clipper, optax.sgd(1.0), skip_above=5.0, skip_loss_above=-1.0)

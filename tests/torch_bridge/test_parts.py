@@ -81,6 +81,8 @@ def test_labels_need_names_and_errors_name_the_layer():
     clippers = {"a": make("global"), "b": make("global")}
     with pytest.raises(ValueError, match="without names"):
         bridge.Clipper(holding([1]), funclip.clip_by_group(clippers, lambda name: "a"))
+    with pytest.raises(ValueError, match=r"no entry.*without names"):
+        bridge.Clipper(holding([1]), grouped())
     named = model()
     named["actor.experts"].grad[1, 2, 0] = math.nan
     with pytest.raises(RuntimeError, match=r"Non-finite leaves: 'actor.experts\[2\]'"):
