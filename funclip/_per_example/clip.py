@@ -88,7 +88,8 @@ def _clipped_sum(
             totals.append(x.weighted_sum(kept, factors))
         else:
             # As a product. For a sum, XLA would write out each broadcast weight.
-            shifted = weighted(x, kept, [factors.shift], 0)
+            # With a factor's axes, a bias shares this copy with the weights of its layer.
+            shifted = weighted(x[None, :, None], kept, [factors.shift], 1)[0, :, 0]
             totals.append(
                 jnp.tensordot(factors.value.astype(shifted.dtype), shifted, 1, precision="highest")
             )

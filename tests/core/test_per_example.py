@@ -175,6 +175,17 @@ def test_no_gradient_is_held_for_each_example():
     assert program.memory_analysis().temp_size_in_bytes < 6 * params["w"].nbytes
 
 
+def test_an_mlp_holds_little_more_than_its_factors():
+    def mlp(layers, x):
+        for w, b in layers:
+            x = jnp.tanh(x @ w + b)
+        return x.sum()
+
+    layers, x = [(normal(512, 512), normal(512))] * 3, normal(64, 512)
+    program = jax.jit(funclip.clipped_grad(mlp, 1.0)).lower(layers, x).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 7.5 * x.nbytes  # there are six
+
+
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_it_lowers_for_accelerators(platform):
     export = jax.export.export(jax.jit(funclip.clipped_grad(loss, 1.0)), platforms=[platform])
