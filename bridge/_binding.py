@@ -32,7 +32,7 @@ from funclip.bridge._memory.crossing import as_tensor, running_on, to_torch
 from funclip.bridge._memory.gradients import Gradients, home_device, is_wide
 from funclip.bridge._operators import check_not_traced
 from funclip.bridge._parameters import optimizer_parameters
-from funclip.bridge._parts import find_parts
+from funclip.bridge._parts import entries_for_parts, find_parts
 from funclip.bridge._ranks.agreement import Plan, agree
 from funclip.bridge._ranks.gradients import gather
 from funclip.bridge._ranks.loss import mean_loss
@@ -51,10 +51,8 @@ class Binding:
         is_ours = isinstance(tx, Transformation)
         recipe = (tx if is_ours else clip_by_global_norm(np.inf)).recipe
         self.parts = find_parts(named, recipe, groups)
-        self._measured, self._part_names = (
-            list(self.parts.measured.values()),
-            list(self.parts.names),
-        )
+        self._measured = list(self.parts.measured.values())
+        self._part_names = list(self.parts.names)
         self._aside = [p for name, p in named.items() if name not in self.parts.measured]
         recipe = recipe.with_policy(skip_rule=settings.skip_rule, loss_rule=settings.loss_rule)
         # Any specs make the state keep the sharded and the replicated norm.
@@ -75,15 +73,13 @@ class Binding:
         self._agreed, self.has_stepped = agreed is not None, False
         if by_leaf and (groups.shards or groups.pipeline is not None):
             self.agreed_plan()  # now, since the state has an entry for every stage's parts
-        labels = [label for stage in self.plan.stages for label in stage.values()]
-        self.runner = Runner(recipe, labels, self._mine())
+        labels = self.plan.labels
+        self.runner = Runner(recipe, labels, self.plan.mine(groups))
         self.within = self.general or self._within(recipe)
 
         def init() -> State:
-            positions, dtype = (
-                list(map(str, range(len(labels)))),
-                np.dtype(float if self.wide else "f"),
-            )
+            positions = list(map(str, range(len(labels))))
+            dtype = np.dtype(float if self.wide else "f")
             return policy.init_judging(recipe.init_parts(positions, labels, dtype))
 
         self._step: int | None = None
@@ -97,18 +93,8 @@ class Binding:
         if isinstance(recipe, GroupRecipe):
             members = {label: self._within(x, label) for label, x in recipe.members.items()}
             return ByGroup(self.runner, {k: x for k, x in members.items() if x}, self._gather)
-        runner = Runner(recipe, mine=self._mine(label))
+        runner = Runner(recipe, mine=self.plan.mine(self.settings.groups, label))
         return (ByUnit if isinstance(recipe.clip_within, Units) else ByValue)(runner)
-
-    def _stages(self, label: str | None = None) -> list[int]:
-        """How many parts each pipeline stage has, or has in one group."""
-        stages = self.plan.stages
-        return [len(x) if label is None else list(x.values()).count(label) for x in stages]
-
-    def _mine(self, label: str | None = None) -> slice:
-        pipeline, counts = self.settings.groups.pipeline, self._stages(label)
-        stage = pipeline.rank() if pipeline and len(counts) > 1 else 0
-        return slice(sum(counts[:stage]), sum(counts[: stage + 1]))
 
     def _gather(self, label: str | None = None, stops: int = 0) -> Gradients:
         """The gradients that are measured, or those of one group."""
@@ -118,7 +104,7 @@ class Binding:
             parameters = [parameters[i] for i in slots]
             stacks = stacks.only(slots) if stacks and slots else None
         gradients = gather(parameters, self.settings.groups, None, self.wide, stops)
-        gradients.stacks, gradients.stages = stacks, self._stages(label)
+        gradients.stacks, gradients.stages = stacks, self.plan.counts(label)
         return gradients
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -236,6 +222,7 @@ class Binding:
         ):
             raise ValueError("float16 gradients can't be unscaled: keep the weights in float32.")
         plan = self.agreed_plan()
+        gradients.stages = plan.counts()  # the other stages may only now be known
         if settings.loss_rule is not None:
             loss = mean_loss(loss, gradients.norms_device, settings.groups.pipeline is not None)
         self.wide = gradients.wide
@@ -324,20 +311,12 @@ class Binding:
         return self._part_names if self.settings.groups.pipeline is None else staged
 
     def _leaf_entries(self) -> tuple[list[str] | None, dict[str, Sequence[int]]]:
-        """The paths in the state that have entries for parts, for which, and the parts' names."""
-        labels = [label for stage in self.plan.stages for label in stage.values()]
-        policy, every = self.recipe.policy, range(len(labels))
-        paths: dict[str, Sequence[int]] = (
-            {"leaf_grad_norms/": every} if self.recipe.track_leaves else {}
-        )
-        paths |= {"rule_state/": every} if policy.grouping.tells_parts_apart else {}
-        for label, parts in self.runner.groups.items():
-            if policy.groups[label].grouping.tells_parts_apart:
-                paths[f"rule_state/by_label/{label}/rule_state/"] = parts
+        """The names to save for the parts, if any, and where the state has entries for them."""
+        paths = entries_for_parts(self.recipe, self.plan.labels)
         if not paths or all(name.isdecimal() for name in self.names):
             return None, paths
         # With its group in its name, a part that has changed groups doesn't pass for the same.
-        pairs = zip(self._all_names(), labels, strict=True)
+        pairs = zip(self._all_names(), self.plan.labels, strict=True)
         return [name if label is None else f"{name} in {label}" for name, label in pairs], paths
 
     def _saved_form(self) -> PyTree:

@@ -1,7 +1,7 @@
 """What a clipper's `layer_axes` and labels make of torch's named parameters."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -53,6 +53,21 @@ def find_parts(named: Mapping[str, Tensor], recipe: Recipe, groups: Groups) -> P
         parts |= dict.fromkeys(stack.names(name), label)
     stacks = Stacks(layers, list(measured.values())) if any(x.dims for x in layers) else None
     return Parts(measured, labels, parts, stacks)
+
+
+def entries_for_parts(recipe: Recipe, labels: Sequence[str | None]) -> dict[str, Sequence[int]]:
+    """The paths in a saved state under which arrays have entries for parts, and for which."""
+    every, paths = range(len(labels)), dict[str, Sequence[int]]()
+    if recipe.track_leaves:
+        paths["leaf_grad_norms/"] = every
+    if recipe.policy.grouping.tells_parts_apart:
+        paths["rule_state/"] = every
+    for label, policy in recipe.policy.groups.items():
+        if policy.grouping.tells_parts_apart:
+            paths[f"rule_state/by_label/{label}/rule_state/"] = [
+                i for i in every if labels[i] == label
+            ]
+    return paths
 
 
 def _by_names(recipe: Recipe, tree: Mapping[str, Any]) -> Recipe:

@@ -9,6 +9,7 @@ from catalog import make
 from oracles import assert_close
 from rank_cases import mesh, mine, whole
 from tensors import batch, holding
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import funclip
@@ -56,6 +57,14 @@ def a_group_spans_pipeline_stages():
     tx = funclip.clip_by_group(clippers, labels, layer_axes=0)
     assert_close(bridge.Clipper(named, tx, pipeline_group=dist.group.WORLD)(), 75**0.5)
     assert_close([p.grad for p in named.values()], mine([0.6, 0, 2, 0, 2], [0.8]))
+
+
+def a_distributed_checkpoint_needs_no_loss():
+    model = fully_shard(Experts(), mesh=mesh("dp"))
+    inner = torch.optim.AdamW(model.named_parameters())
+    optimizer = bridge.GradientClippingOptimizer(inner, make("global"), skip_loss_above=1.0)
+    assert get_optimizer_state_dict(model, optimizer)["state"]
+    assert optimizer.metrics()["stepped"] == 0
 
 
 def ranks_with_different_losses_reach_one_verdict():

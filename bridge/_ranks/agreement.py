@@ -15,6 +15,20 @@ class Plan(NamedTuple):
     by_leaf: bool
     stages: list[dict[str, str | None]]  # the parts in each pipeline stage, and their groups
 
+    @property
+    def labels(self) -> list[str | None]:
+        return [label for stage in self.stages for label in stage.values()]
+
+    def counts(self, label: str | None = None) -> list[int]:
+        """How many parts each stage has, or has in one group."""
+        return [len(x) if label is None else list(x.values()).count(label) for x in self.stages]
+
+    def mine(self, groups: Groups, label: str | None = None) -> slice:
+        """This stage's share of those."""
+        counts = self.counts(label)
+        stage = groups.pipeline.rank() if groups.pipeline and len(counts) > 1 else 0
+        return slice(sum(counts[:stage]), sum(counts[: stage + 1]))
+
 
 def agree(gradients: Gradients, groups: Groups, plan: Plan, settings: dict[str, Any]) -> Plan:
     """The plan for all ranks. If their `settings` differ, all raise."""

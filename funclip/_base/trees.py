@@ -51,10 +51,10 @@ class Leaves(NamedTuple):
     def find_in(self, params: PyTree, needed_by: str) -> list[Array]:
         """The weight of each of these gradients."""
         found = self.of(params)
-        weights = dict(zip(found.names, found.values, strict=True))
-        if missing := [name for name in self.names if name not in weights]:
+        weights = dict(zip(found.paths, found.values, strict=True))
+        if missing := [leaf_name(path) for path in self.paths if path not in weights]:
             raise ValueError(f"{needed_by} needs params, with a weight for {missing[0]!r}.")
-        return [jnp.asarray(weights[name]) for name in self.names]
+        return [jnp.asarray(weights[path]) for path in self.paths]
 
     def rebuild(self, values: Iterable[Array]) -> PyTree:
         every, structure = jax.tree.flatten(self.tree)

@@ -33,7 +33,7 @@ class Report(NamedTuple):
 def noise_estimates(
     clipped_norms: Array, kept: Array, norm_of_sum: Array, axes: tuple[Hashable, ...]
 ) -> tuple[Array, Array, Array]:
-    """McCandlish et al., arXiv 1812.06162, appendix A.1, for batches of one and of all."""
+    """McCandlish et al., arXiv 1812.06162, for batches of one and of all."""
     norms = jnp.where(kept, clipped_norms, 0)
     unit = lax.pmax(lax.stop_gradient(norms.max()), axes)  # so that no square overflows
     unit = jnp.where(unit > 0, unit, 1)

@@ -31,6 +31,9 @@ def with_skip_safe_derivative(step: Step, inputs: PyTree, state: PyTree) -> tupl
     def evaluate(constants: list[Any]) -> list[Array]:
         return jaxpr_as_fun(ClosedJaxpr(closed.jaxpr, constants))()
 
+    if any(isinstance(x, jax.Ref) for x in closed.consts):  # custom_jvp can't write to those
+        return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(closed.consts))[1:]
+
     def jvp(primals: tuple[list[Any], ...], tangents: tuple[list[Any], ...]) -> tuple[Any, Any]:
         constants, (changes, old_changes) = primals[0], tangents
         moving = [i for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)]

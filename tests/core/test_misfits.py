@@ -101,6 +101,13 @@ def test_profiler_names_inside_the_guarded_optimizer_are_kept():
     assert "outer/inner_step/sin" in lowered.compile().as_text()
 
 
+def test_the_guarded_optimizer_may_write_to_a_ref():
+    seen = jax.new_ref(jnp.zeros(2))
+    tx = guarded(optimizer=optax.stateless(lambda g, _: jax.ref.swap(seen, ..., g)))
+    jax.jit(lambda x: tx.update(x, tx.init(x)))(X)
+    assert_close(seen[...], [0.6, 0.8])
+
+
 def test_each_of_several_runs_is_logged_and_recorded_by_itself(caplog):
     tx = guarded(make("global", track_leaves=True, layer_axes=0))
 

@@ -85,6 +85,9 @@ class TestTwoRanks:
     def test_a_sharded_recommender(self, run):
         assert not (failures := run(stacks.a_sharded_recommender_is_clipped_and_watched)), failures
 
+    def test_a_distributed_checkpoint_needs_no_loss(self, run):
+        assert not (failures := run(parts.a_distributed_checkpoint_needs_no_loss)), failures[0]
+
     def test_a_deep_copy(self, run):
         assert not (failures := run(stacks.a_copy_is_split_over_the_same_groups)), failures[0]
 
