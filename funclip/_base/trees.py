@@ -98,18 +98,17 @@ def by_prefix(setting: str, prefix: PyTree) -> Callable[[KeyPath], Any]:
     serves the pruned trees that `masked` and `partition` hand over.
     """
 
-    def key(path: KeyPath) -> str:
-        return leaf_name(path).replace(".", "/")
-
     def is_entry(x: object) -> bool:
         return x is None or (type(x) is tuple and all(isinstance(n, int) for n in x))
 
-    entries = {key(path): x for path, x in jax.tree.leaves_with_path(prefix, is_leaf=is_entry)}
+    found = jax.tree.leaves_with_path(prefix, is_leaf=is_entry)
+    entries = {leaf_name(path).replace(".", "/"): x for path, x in found}
 
     def entry(leaf: KeyPath) -> Any:
         path = tuple(step for key in leaf for step in _undotted(key))
         for n in range(len(path), -1, -1):
-            if (name := key(path[:n])) not in entries:
+            # Not `leaf_name`, which would drop a module's field that is called "value".
+            if (name := jax.tree_util.keystr(path[:n], simple=True, separator="/")) not in entries:
                 continue
             below = path[n] if n < len(path) else None
             if not (isinstance(below, SequenceKey) and type(entries[name]) is tuple):

@@ -1,3 +1,4 @@
+import collections
 import math
 
 import jax
@@ -83,6 +84,16 @@ def test_a_member_may_bring_its_own_layers_and_labels_may_be_a_function(caplog):
     assert funclip.metrics(state)["2/grad_norm"] == 0
     funclip.log_grad_norm(state, every=1)
     assert "total=5 limit=1 factor=0.282843 of='0'" in caplog.messages[1]
+
+
+def test_a_field_called_value_is_not_taken_for_the_box_of_a_flax_variable():
+    grads = collections.namedtuple("Agent", "policy value")(jnp.float32(3), jnp.float32(4))
+    clippers = {"actor": make("global"), "critic": make("global")}
+    for labels in ({"policy": "actor", "value": "critic"}, grads._make(clippers)):
+        clipper = funclip.clip_by_group(clippers, labels)
+        assert (
+            funclip.metrics(clipper.update(grads, clipper.init(grads))[1])["critic/grad_norm"] == 4
+        )
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
