@@ -37,10 +37,12 @@ def leaf_norms(opt_state: PyTree, params: PyTree, *, of: Measured = "grads") -> 
     if of not in get_args(Measured):
         raise ValueError(f"of must be one of {get_args(Measured)}, got {of!r}.")
     leaves = Leaves.of(params)
-    if len(set(leaves.names)) < len(leaves.names):
+    names = leaves.names
+    fp8 = {name for name, path in zip(names, leaves.paths, strict=True) if is_fp8_state(path)}
+    if len(set(names)) < len(names):
         raise ValueError('Two leaves have the same path. Does a key contain "/"?')
     found = {
-        prefix: _by_name(clipper.state, vector, leaves)
+        prefix: _by_name(clipper.state, vector, names, fp8)
         for prefix, clipper in find_states(opt_state).items()
         if (vector := _kept(clipper, of)) is not None
     }
@@ -127,36 +129,36 @@ def _kept(clipper: Found, of: Measured) -> Array | None:
     return pair[of] if of in pair else update_ratio(*pair.values())
 
 
-def _by_name(state: ClipState, vector: Array, leaves: Leaves) -> dict[str, Array]:
+def _by_name(state: ClipState, vector: Array, names: list[str], fp8: set[str]) -> dict[str, Array]:
     norms, runs = jnp.unstack(jnp.asarray(vector), axis=-1), jnp.ndim(state.grad_norm)
     shapes: list[Any] = [()] * len(norms)  # of each leaf's layers; None for one that is set aside
     if isinstance(state.leaf_ids, tuple | list):
         shapes = [None if ids is None else ids.shape[runs:] for ids in state.leaf_ids]
-    names = _owners(jax.tree.leaves(state.leaf_ids), shapes, leaves, runs)
-    fp8 = {n for n, path in zip(leaves.names, leaves.paths, strict=True) if is_fp8_state(path)}
+    owners = _owners(jax.tree.leaves(state.leaf_ids), shapes, names, fp8, runs)
     parts = [
         None if name in fp8 else part
-        for name, shape in zip(names, shapes, strict=False)
+        for name, shape in zip(owners, shapes, strict=False)
         if shape is not None
         for part in Layers(shape=shape).names(name)
     ]
     return {part: x for part, x in zip(parts, norms, strict=False) if part is not None}
 
 
-def _owners(ids: list[Any], shapes: list[Any], leaves: Leaves, runs: int) -> list[str]:
+def _owners(
+    ids: list[Any], shapes: list[Any], names: list[str], fp8: set[str], runs: int
+) -> list[str]:
     """The name of the leaf that each of `shapes` is of."""
     is_traced = any(isinstance(x, jax.core.Tracer) for x in ids)
     # flax's TrainState shows its optimizer all but the fp8 state.
-    real = [n for n, path in zip(leaves.names, leaves.paths, strict=True) if not is_fp8_state(path)]
-    for names in (leaves.names, real):
-        if len(names) == len(shapes) and (len(leaves.names) > 1 or is_traced):
-            return names  # no need to wait for the ids
+    for shown in (names, [name for name in names if name not in fp8]):
+        if len(shown) == len(shapes) and (len(names) > 1 or is_traced):
+            return shown  # no need to wait for the ids
     if is_traced:
         raise ValueError("The clipper sees only some of params, so call leaf_norms outside jit.")
     wanted = np.concatenate([np.asarray(x)[(0,) * runs].ravel() for x in ids]).tolist()
-    if wanted == leaf_ids([""]).tolist() and "" not in leaves.names:  # a clipper without leaves
+    if wanted == leaf_ids([""]).tolist() and "" not in names:  # a clipper without leaves
         return []
-    remaining, owners, part = iter(leaves.names), [], 0
+    remaining, owners, part = iter(names), [], 0
     for shape in shapes:
         if shape is None:
             owners.append("")
