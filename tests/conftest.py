@@ -2,6 +2,7 @@ import atexit
 import importlib.util
 import os
 import shutil
+import sys
 import tempfile
 
 import jax
@@ -28,6 +29,15 @@ settings.load_profile("seeded")
 collect_ignore = [] if importlib.util.find_spec("torch") else ["torch_bridge"]
 if jax.device_count() < 4:
     collect_ignore.append("core/sharded")  # test_sharded.py runs these on four devices
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Accelerate's state is global. A Trainer's loader stays in it until the collector runs."""
+    yield
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+        state.GradientState._reset_state()
 
 
 @pytest.fixture
