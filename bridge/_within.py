@@ -17,7 +17,6 @@ from funclip._base.states import ClipState, groups_of
 from funclip._steps.decide import record, record_groups
 from funclip._steps.limits import clip_factor
 from funclip._steps.policy import State
-from funclip._steps.shards import Placement
 from funclip._transforms.units import Units, ratio_factor, unit_norms
 from funclip.bridge._memory.crossing import (
     Route,
@@ -185,7 +184,7 @@ def _unit_norms(tensor: Tensor, axes: tuple[int, ...], wide: bool) -> Tensor:
         dtype = np.dtype(float if wide else "f")
 
         def program(arrays: list[Array]) -> tuple[list[Array], None]:
-            return [unit_norms(arrays[0], axes, dtype, Placement())], None
+            return [unit_norms(arrays[0], axes, dtype)], None
 
         return cross(program, [tensor], device=tensor.device, x64=wide)[0][0].view(-1)
     size = math.prod(tensor.shape[dim] for dim in axes)

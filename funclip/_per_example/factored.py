@@ -68,6 +68,7 @@ class Factored:
     order: tuple[int, ...]  # how to transpose those to the leaf's
     shape: tuple[int, ...]
     dtype: np.dtype
+    is_scanned: bool  # whether the stack's first axis is one that `scan` runs over
 
     @classmethod
     def of(cls, terms: Sequence[Term], shape: tuple[int, ...], dtype: np.dtype) -> Self:
@@ -84,7 +85,8 @@ class Factored:
             pairs.append((left, right))
         places = (*stack, *first, *second)
         sizes = tuple(terms[0].axes[i][1] for i in places)
-        return cls(pairs, sizes, tuple(np.argsort(places).tolist()), shape, dtype)
+        is_scanned = bool(stack) and all(x.labels[stack[0]] == x.scanned for x in terms)
+        return cls(pairs, sizes, tuple(np.argsort(places).tolist()), shape, dtype, is_scanned)
 
     @property
     def is_outer_product(self) -> bool:
@@ -141,11 +143,19 @@ class Factored:
                 flipped = None if total is None else total.mT
                 total = _add_rows(flipped, right, left.astype(self.dtype)).mT
             else:
-                product = _einsum(
-                    "seti,seto->sio", left.astype(self.dtype), right.astype(self.dtype)
-                )
+                product = self._product(left, right)
                 total = product if total is None else total + product
         return total.reshape(self.sizes).transpose(self.order).reshape(self.shape)
+
+    def _product(self, left: Array, right: Array) -> Array:
+        def multiply(pair: Sequence[Array]) -> Array:
+            return _einsum("seti,seto->sio", *(x.astype(self.dtype) for x in pair))
+
+        if not self.is_scanned:
+            return multiply((left, right))
+        # A layer at a time. Under FSDP each device would hold the whole stack before scattering it.
+        layers = [x.reshape(self.sizes[0], -1, *x.shape[1:]) for x in (left, right)]
+        return jax.lax.collapse(jax.lax.map(multiply, layers), 0, 2)
 
 
 def weighted(x: Array, kept: Array, weights: Sequence[Array], axis: int) -> Array:

@@ -58,6 +58,7 @@ class Term:
     left: Operand  # only this one may be one-hot
     right: Operand
     axes: tuple[tuple[int, int], ...] = field(metadata={"static": True})
+    scanned: int | None = field(default=None, metadata={"static": True})  # the layers' label
 
     @property
     def stored(self) -> int:
@@ -88,7 +89,7 @@ class Term:
                 at = term.labels.index(label)
                 axes = (*term.axes[:at], *zip(labels, sizes, strict=True), *term.axes[at + 1 :])
                 left, right = (x.split(label, labels, sizes) for x in (term.left, term.right))
-                term = type(self)(left, right, axes)
+                term = replace(term, left=left, right=right, axes=axes)
         return replace(term, axes=tuple(axis for axis in term.axes if axis[1] > 1))
 
     def by_dim(self, shape: Sequence[int]) -> tuple[Self, list[list[tuple[int, int]]]]:
@@ -122,8 +123,8 @@ class Term:
         """Contract `dims` with `theirs` of an array, within one factor. The term may be `first`."""
         term, ours = self.by_dim(shape)
         summed = [label for dim in dims for label, _ in ours[dim]]
-        sides = [k for k, x in vars(term).items() if k != "axes" and any(map(x.has, summed))]
-        if len(sides) != 1 or (side := getattr(term, sides[0])).one_hot is not None:
+        sides = [x for x in (term.left, term.right) if any(map(x.has, summed))]
+        if len(sides) != 1 or (side := sides[0]).one_hot is not None:
             raise Unfactorable
         free = list(zip(term.new_labels(other.ndim), other.shape, strict=True))
         by_dim = [ours[dims[theirs.index(d)]] if d in theirs else [x] for d, x in enumerate(free)]
@@ -134,15 +135,16 @@ class Term:
         added = [axis for dim, axis in enumerate(free) if dim not in theirs]
         rest = [axis for axis in term.axes if axis[0] not in summed]
         axes = (*rest, *added) if first else (*added, *rest)
-        return replace(term, axes=axes, **{sides[0]: product})
+        left, right = (product if x is side else x for x in (term.left, term.right))
+        return replace(term, left=left, right=right, axes=axes)
 
     def stacked(self, length: int | None) -> Self:
         """Once `scan` has stacked the factors: as a first axis of that `length`, or summed over."""
         new = self.new_labels(1)
         left, right = (replace(x, labels=new + x.labels) for x in (self.left, self.right))
-        return type(self)(
-            left, right, self.axes if length is None else ((new[0], length), *self.axes)
-        )
+        if length is None:
+            return replace(self, left=left, right=right)
+        return type(self)(left, right, ((new[0], length), *self.axes), new[0])
 
     def dense(self, shape: Sequence[int], dtype: jnp.dtype) -> Array:
         left, labels = self.left.array, self.left.labels

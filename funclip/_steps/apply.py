@@ -12,6 +12,10 @@ from funclip._steps.limits import Factor
 def scale_leaves(layout: Layout, factor: Factor) -> list[Array]:
     """By one factor, or by one for each part."""
     leaves, stacks = layout.leaves.values, [place.layers for place in layout.places]
+    # XLA copies cheap arithmetic, such as the whole decision, into each leaf's kernel. It copies no
+    # division. That makes a tree of many leaves quicker to compile.
+    one = lax.optimization_barrier(jnp.ones((), factor.value.dtype))
+    factor = Factor(factor.value / one, factor.shift / one)
     if factor.value.ndim == 0:
         return [scale(x, factor) for x in leaves]
     return [

@@ -14,7 +14,7 @@ from funclip._base.order import ABSENT, EUCLIDEAN, Order
 from funclip._base.parts import Norms
 from funclip._base.trees import Leaves, PyTree, norm_dtype, widen
 from funclip._steps.layout import Layout, Place, part_ranges
-from funclip._steps.measure import layer_norms, measure
+from funclip._steps.measure import measure
 from funclip._steps.shards import Placement, check_specs
 
 
@@ -57,14 +57,22 @@ def summarize(
     """Add up a vector of the norms of whole parts, some of which may be ABSENT."""
     if not norms.size:  # it keeps one slot, since checkpointers refuse empty arrays
         norms, is_sharded = jnp.full(1, ABSENT, norms.dtype), np.zeros(1, bool)
-    masks = jnp.stack([jnp.ones_like(is_sharded), is_sharded, ~is_sharded])
-    parts = jax.vmap(order.combine)(jnp.where(masks, norms[None], ABSENT))
-    total, sharded, replicated = jnp.where(parts < 0, 0, parts)
+    # Each by itself, so that XLA drops those that nobody reads.
+    total, sharded, replicated = (
+        _total(x, order)
+        for x in (norms, jnp.where(is_sharded, norms, ABSENT), jnp.where(is_sharded, ABSENT, norms))
+    )
     indices = {label: np.array(members, np.int32) for label, members in groups.items()}
     by_group = {
         label: summarize(norms[i], is_sharded[i], order, {}) for label, i in indices.items()
     }
     return Norms(total, jnp.where(norms < 0, 0, norms), sharded, replicated, by_group)
+
+
+@partial(jax.jit, static_argnames="order")
+def _total(norms: Array, order: Order) -> Array:
+    total = order.combine(norms)
+    return jnp.where(total < 0, 0, total)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3, 4))
@@ -80,18 +88,15 @@ def _norms(
         if x.size:
             alike[Placement(place.placement.shards, place.placement.copies)].append(i)
     ranges = part_ranges([place.layers for place in places])
-    norms = jnp.full(sum(map(len, ranges)), ABSENT, dtype)
+    found: list[Array] = []
+    sources = np.full(sum(map(len, ranges)), -1, np.int32)  # empty leaves take the last entry
     for placement, indices in alike.items():
-        owners, local = [], []
-        if whole := [i for i in indices if not places[i].layers.dims]:
-            measured, found = measure([leaves[i] for i in whole], order, dtype)
-            owners, local = [whole[n] for n in measured], [found]
-        for i in indices:
-            if (layers := places[i].layers).dims:
-                owners.append(i)
-                local.append(layers.as_parts(layer_norms(leaves[i], layers, order, dtype), ABSENT))
-        parts = np.array([part for i in owners for part in ranges[i]])
-        norms = norms.at[parts].set(placement.combine(jnp.concatenate(local), order))
+        layers = [places[i].layers for i in indices]
+        owners, local = measure([leaves[i] for i in indices], layers, order, dtype)
+        parts = [part for n in owners for part in ranges[indices[n]]]
+        sources[parts] = sum(map(len, found)) + np.arange(len(parts))
+        found.append(placement.combine(local, order))
+    norms = jnp.concatenate([*found, jnp.full(1, ABSENT, dtype)])[sources]
     by_part = [place for place, parts in zip(places, ranges, strict=True) for _ in parts]
     members = {label: [n for n, x in enumerate(by_part) if x.group == label] for label in groups}
     return summarize(norms, np.array([bool(x.placement.shards) for x in by_part]), order, members)

@@ -95,8 +95,11 @@ def clip_factor(norm: Array, limit: Array) -> Factor:
     """min(1, limit / norm), where 0 / 0 is 1 and an infinite limit never clips."""
     idle = (norm <= limit) | (limit == jnp.inf)
     norm, limit = jnp.where(idle, 1, norm), jnp.where(idle, 1, limit)
-    tiny = 2.0 ** -(np.finfo(norm.dtype).maxexp // 2)
-    shift = jnp.where(limit < norm * tiny, tiny, jnp.ones_like(norm))
+    shift = jnp.ones_like(norm)
+    # float32's shift serves float64 too on a TPU, where that has only float32's range.
+    for exponents in sorted({np.finfo(np.float32).maxexp, np.finfo(norm.dtype).maxexp}):
+        tiny = 2.0 ** -(exponents // 2)
+        shift = jnp.where(limit < norm * tiny, tiny, shift)
     # Without the barrier XLA would rewrite (a / b) / c as a / (b * c).
     value = jax.lax.optimization_barrier(limit / shift) / norm
     return Factor(jnp.where(idle, 1, value), shift)

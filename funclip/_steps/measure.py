@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
 from typing import TypeVar
 
 import jax
@@ -11,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funclip._base.layers import Layers, vmap_over
-from funclip._base.order import Order
-from funclip._base.trees import widen
+from funclip._base.layers import Layers
+from funclip._base.order import ABSENT, Order
+from funclip._steps.squares import BATCH, WHOLE, float64_norms, safe_norms
 
 T = TypeVar("T")
 
@@ -21,47 +20,77 @@ _CHUNK = 2**18  # values that stay in a CPU's cache
 _SMALL = 2**14  # values in a leaf that costs more to compile than to copy
 _ROW = 2**8  # small leaves are padded to a multiple of this, so that many shapes share a kernel
 _PACKS = 32  # and copied in packs, of which it takes this many to hold the whole tree
-_BATCH = 4  # large arrays that are read side by side
-_WHOLE = Layers()
 
 
-def measure(leaves: Sequence[Array], order: Order, dtype: np.dtype) -> tuple[list[int], Array]:
-    """The leaves' norms, as far as this device holds them, and which leaf each is of."""
+def measure(
+    leaves: Sequence[Array], layers: Sequence[Layers], order: Order, dtype: np.dtype
+) -> tuple[list[int], Array]:
+    """The norms of the leaves' parts, as far as this device holds them, and the leaves' order."""
+    packs, runs = _sorted_out(leaves, layers, order)
+
+    def arrays(indices: list[int]) -> list[Array]:
+        return [leaves[i] for i in indices]
+
+    def in_dtype(sole_reader: bool = False) -> Array:
+        norms: list[Array] = []
+        for indices, width in packs:
+            rows = _as_rows(arrays(indices), width, after=norms[-1:])
+            norms.append(_row_norms(rows, order, dtype)[: len(indices)])
+        for run in runs:
+            cut, may_slice = layers[run[0]], _on_one_cpu(leaves[run[0]])
+            found = array_norms(arrays(run), order, dtype, may_slice, sole_reader, cut)
+            norms += [cut.as_parts(x, ABSENT) for x in found] if cut.dims else [found]
+        return jnp.concatenate(norms)
+
+    def in_float64() -> Array:
+        every = [indices for indices, _ in packs] + runs
+        return float64_norms([(arrays(run), layers[run[0]]) for run in every], order)
+
+    ways: dict[str, Callable[[], Array]] = {}
+    fits = dtype == np.float32 and order.fits_float64 and order.p < np.inf
+    if fits and not all(map(_on_one_cpu, leaves)):  # each way takes time to trace
+        ways = {"cuda": in_float64, "rocm": in_float64}
+    if any(x.dtype == jnp.bfloat16 and not _on_one_cpu(x) for x in leaves):
+        ways["cpu"] = lambda: _apart(lambda: in_dtype(sole_reader=True))  # for one all-reduce
+    owners = [i for indices, _ in packs for i in indices] + [i for run in runs for i in run]
+    return owners, lax.platform_dependent(default=in_dtype, **ways) if ways else in_dtype()
+
+
+def _sorted_out(
+    leaves: Sequence[Array], layers: Sequence[Layers], order: Order
+) -> tuple[list[tuple[list[int], int]], list[list[int]]]:
+    """Packs of small leaves, with the width of their rows; and runs of large leaves of one type."""
     small, alike = defaultdict(list), defaultdict(list)
-    for i, x in enumerate(leaves):
-        if x.size <= _SMALL and _on_one_cpu(x):
+    for i, x in sorted(enumerate(leaves), key=lambda pair: -pair[1].size):
+        if x.size <= _SMALL and _on_one_cpu(x) and not layers[i].dims:
             padding = -x.size % _ROW if order.ignores_zeros else 0
             small[x.dtype, x.size + padding].append(i)
         else:
-            alike[jax.typeof(x)].append(i)
-    norms: list[Array] = []
+            alike[jax.typeof(x), layers[i]].append(i)
     room = max(2 * _SMALL, sum(x.size for x in leaves) // _PACKS)
-    for (_, width), indices in small.items():
-        for start in range(0, len(indices), room // width):
-            arrays = [leaves[i] for i in indices[start : start + room // width]]
-            rows = _as_rows(arrays, width, after=norms[-1:])
-            norms.append(_row_norms(rows, order, dtype)[: len(arrays)])
+    packs = [
+        (indices[start : start + room // width], width)
+        for (_, width), indices in small.items()
+        for start in range(0, len(indices), room // width)
+    ]
+    runs = []
     for indices in alike.values():
-        arrays, may_slice = [leaves[i] for i in indices], _on_one_cpu(leaves[indices[0]])
-        norms += [array_norms(batch, order, dtype, may_slice) for batch in batches(arrays)]
-    return list(chain(*small.values(), *alike.values())), jnp.concatenate(norms)
+        x = leaves[indices[0]]
+        length = room // x.size if _on_one_cpu(x) and x.size <= _CHUNK else 0
+        runs += batches(indices, max(length, BATCH))
+    return packs, runs
 
 
-def layer_norms(x: Array, layers: Layers, order: Order, dtype: np.dtype) -> Array:
-    """The norm of each layer of a stacked leaf, as far as this device holds it."""
-    return array_norms([x], order, dtype, _on_one_cpu(x), layers=layers)[0]
-
-
-def batches(items: list[T]) -> list[list[T]]:
-    """Runs of only two lengths, so that each shape of array needs at most two programs."""
-    full = len(items) - len(items) % _BATCH
-    return [items[i : i + _BATCH] for i in range(0, full, _BATCH)] + [[x] for x in items[full:]]
+def batches(items: list[T], length: int = BATCH) -> list[list[T]]:
+    """Runs of few lengths, so that each shape of array needs few programs."""
+    runs = [items[i : i + length] for i in range(0, len(items), length)]
+    return [part for run in runs for part in ([run] if len(run) >= BATCH else [[x] for x in run])]
 
 
 @partial(jax.jit, static_argnames=("order", "dtype"))
 def _row_norms(rows: Array, order: Order, dtype: np.dtype) -> Array:
     """The norm of each slice along the first axis."""
-    return jax.vmap(lambda row: _norms([row], order, dtype, branch=False)[0])(rows)
+    return jax.vmap(lambda row: safe_norms([row], order, dtype)[0])(rows)
 
 
 @partial(jax.jit, static_argnames=("order", "dtype", "may_slice", "sole_reader", "layers"))
@@ -71,7 +100,7 @@ def array_norms(
     dtype: np.dtype,
     may_slice: bool,
     sole_reader: bool = False,
-    layers: Layers = _WHOLE,
+    layers: Layers = WHOLE,
 ) -> Array:
     """The norms of arrays of one type, or of each of their `layers`.
 
@@ -82,7 +111,7 @@ def array_norms(
     def on_cpu(arrays: list[Array]) -> Array:
         # vmap can't batch a branch along an explicit mesh axis.
         branch = not jax.typeof(arrays[0]).sharding.mesh.explicit_axes
-        norms = partial(_norms, order=order, dtype=dtype, branch=branch, layers=layers)
+        norms = partial(safe_norms, order=order, dtype=dtype, layers=layers, branch=branch)
         stored = arrays[0].dtype
         # XLA streams these sums from memory. For the others it would first copy each array.
         streams = order.is_euclidean and stored in (jnp.bfloat16, jnp.float32, jnp.float64)
@@ -93,42 +122,13 @@ def array_norms(
         if may_slice and long and not streams and not layers.dims:
             return jax.vmap(order.combine, in_axes=1)(_map_chunks(norms, arrays))
         shared = stored == jnp.bfloat16 and not sole_reader
-        return _apart(norms, arrays, dtype, layers) if shared else norms(arrays)
+        return _apart(lambda: norms(arrays)) if shared else norms(arrays)
 
     # An accelerator would wait for the host at a branch, and has arithmetic to spare.
-    elsewhere = partial(_norms, order=order, dtype=dtype, branch=False, layers=layers)
-    return lax.platform_dependent(arrays, cpu=on_cpu, default=elsewhere)
-
-
-def _norms(
-    arrays: list[Array], order: Order, dtype: np.dtype, branch: bool, layers: Layers = _WHOLE
-) -> Array:
-    if not order.is_euclidean or jnp.iscomplexobj(arrays[0]):
-        norm = vmap_over(order.norm, layers.dims)
-        return jnp.stack([norm(jnp.abs(widen(x, dtype))) for x in arrays])
-    within = layers.within(arrays[0].ndim)
-
-    def squares(shifts: Array | list[float]) -> Array:
-        factors = (jnp.expand_dims(s, within) if jnp.ndim(s) else s for s in shifts)
-        shifted = (x.astype(dtype) * shift for x, shift in zip(arrays, factors, strict=True))
-        return jnp.stack([jnp.sum(jnp.square(x), within) for x in shifted])
-
-    plain = squares([1.0] * len(arrays))
-    exponents = np.finfo(dtype).maxexp
-    if jnp.finfo(arrays[0].dtype).maxexp * 4 < exponents:  # such as float16: every square fits
-        return jnp.sqrt(plain)
-    # Blue's method (ACM TOMS 4, 1978): if the sum left the safe range, use the sum of values
-    # shifted by a power of two. That is exact, and one shift each way covers the dtype.
-    up = 2.0 ** (exponents * 5 // 8)
-    low, high = plain < 2.0 ** -(exponents // 2), ~jnp.isfinite(plain)
-    shifts = jnp.where(low, up, jnp.where(high, 1 / up, jnp.ones_like(plain)))
-    if branch:
-        total = lax.cond((low | high).any(), squares, lambda _: plain, shifts)
-    else:
-        # XLA would square a constant shift first, to zero or infinity.
-        both = lax.optimization_barrier(np.array([[up], [1 / up]], dtype).repeat(len(arrays), 1))
-        total = jnp.where(low, squares(both[0]), jnp.where(high, squares(both[1]), plain))
-    return jnp.sqrt(total) / shifts
+    elsewhere = partial(safe_norms, order=order, dtype=dtype, layers=layers)
+    # A TPU's float64 is a pair of float32, with more digits and no more range.
+    on_tpu = {"tpu": partial(elsewhere, range_of=np.float32)} if dtype == np.float64 else {}
+    return lax.platform_dependent(arrays, cpu=on_cpu, default=elsewhere, **on_tpu)
 
 
 def _as_rows(arrays: list[Array], width: int, after: list[Array]) -> Array:
@@ -157,16 +157,10 @@ def _map_chunks(norms: Callable[[list[Array]], Array], arrays: list[Array]) -> A
     return jnp.vstack([found, norms([flat[-rest:] for flat in flats])]) if rest else found
 
 
-def _apart(
-    norms: Callable[[list[Array]], Array], arrays: list[Array], dtype: np.dtype, layers: Layers
-) -> Array:
+def _apart(norms: Callable[[], Array]) -> Array:
     """Run `norms` in a region of its own, or XLA keeps its float32 copies for later users."""
-
-    def never(arrays: list[Array]) -> Array:
-        summed = (*layers.within(arrays[0].ndim), -1)
-        return jnp.stack([jnp.sum(x[..., None][..., :0], summed, dtype) for x in arrays])
-
-    return lax.cond(lax.optimization_barrier(jnp.array(True)), norms, never, arrays)
+    always = lax.optimization_barrier(jnp.array(True))
+    return lax.cond(always, norms, lambda: jnp.zeros_like(norms()))
 
 
 def _on_one_cpu(x: Array) -> bool:

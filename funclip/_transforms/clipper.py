@@ -21,8 +21,8 @@ from funclip._steps.layout import Layout
 from funclip._steps.policy import Policy, State
 from funclip._steps.shards import check_specs
 
-# (recipe, layout, limit, params, **extra arguments) -> (clipped leaves, whether any changed)
-ClipWithin = Callable[..., tuple[list[Array], Array]]
+# (recipe, layout, limit, params, **extra) -> (clipped leaves, whether any changed, their norm)
+ClipWithin = Callable[..., tuple[list[Array], Array, Array]]
 
 MIGRATE = "To change settings during a run, use funclip.migrate_state."
 
@@ -90,13 +90,16 @@ class Recipe:
     def clip(
         self, layout: Layout, state: State, params: PyTree, extra: Mapping[str, Any]
     ) -> tuple[list[Array], Decision, State]:
-        norms = tree_norms(layout, self.policy.order, self.float64, self.policy.groups)
+        norms = self.norms(layout)
         if self.track_leaves and state.clip_state.leaf_grad_norms is None:
             raise ValueError(f"The state was made without track_leaves. {MIGRATE}")
         _check_fits(self.policy, norms, state.clip_state)
         decision, state = decide(self.policy, norms, state, extra)
         values, _, state = self.apply(layout, decision.clipping, state, params, extra)
         return values, decision, state
+
+    def norms(self, layout: Layout) -> Norms:
+        return tree_norms(layout, self.policy.order, self.float64, self.policy.groups)
 
     def apply(
         self,
@@ -111,9 +114,8 @@ class Recipe:
             return scale_leaves(layout, clipping.factor), clipping.fired, state
         if state.loss_scale is not None:
             layout = layout.holding(scale_leaves(layout, clipping.factor))
-        values, fired = self.clip_within(self, layout, clipping.limit, params, **extra)
-        after = tree_norms(layout.holding(values), self.policy.order, self.float64)
-        return values, fired, record(state, after.total, fired)
+        values, fired, after = self.clip_within(self, layout, clipping.limit, params, **extra)
+        return values, fired, record(state, after, fired)
 
 
 class Transformation(optax.GradientTransformationExtraArgs):

@@ -2,16 +2,16 @@
 
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from funclip._base.order import MAXIMUM, Order
+from funclip._base.order import EUCLIDEAN, MAXIMUM, Order
 from funclip._base.parts import GroupPerPart, OneGroup
 from funclip._base.trees import PyTree
 from funclip._steps.apply import clamp
 from funclip._steps.combine import tree_norms
 from funclip._steps.layout import Layout
-from funclip._steps.limits import Limit, as_rule, clip_factor
+from funclip._steps.limits import Limit, as_rule
 from funclip._steps.policy import Policy
 from funclip._transforms.clipper import Recipe, Transformation
 
@@ -113,10 +113,19 @@ def clip_by_value(
 
 def _clamp_leaves(
     recipe: Recipe, layout: Layout, limit: Array, params: PyTree, /, **_: object
-) -> tuple[list[Array], Array]:
+) -> tuple[list[Array], Array, Array]:
     leaves = layout.leaves
     for name, x in zip(leaves.names, leaves.values, strict=True):
         if jnp.iscomplexobj(x):
             raise TypeError(f"Leaf {name!r} is complex, and can't be clipped by value.")
-    peak = tree_norms(layout, MAXIMUM, recipe.float64).total
-    return [clamp(x, limit) for x in leaves.values], ~clip_factor(peak, limit).is_one
+
+    def by_peak() -> Array:
+        return ~(tree_norms(layout, MAXIMUM, recipe.float64).total <= limit)
+
+    def by_count() -> Array:  # a sum, which joins the norms' all-reduce. The CPU would store these.
+        beyond = [(~(abs(x.astype(limit.dtype)) <= limit)).astype(x.dtype) for x in leaves.values]
+        return tree_norms(layout.holding(beyond), EUCLIDEAN, recipe.float64).total > 0
+
+    fired = lax.platform_dependent(cpu=by_peak, default=by_count) & (limit != jnp.inf)
+    clamped = [clamp(x, limit) for x in leaves.values]
+    return clamped, fired, recipe.norms(layout.holding(clamped)).total

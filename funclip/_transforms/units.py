@@ -1,5 +1,6 @@
 """Clip each output unit's gradient against the norm of its weights."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,10 +13,10 @@ from jax.typing import ArrayLike
 
 from funclip._base.layers import Layers, vmap_over
 from funclip._base.order import EUCLIDEAN
-from funclip._base.parts import OneGroup
-from funclip._base.trees import PyTree, widen
+from funclip._base.parts import Norms, OneGroup
+from funclip._base.trees import PyTree, norm_dtype, widen
 from funclip._steps.apply import scale
-from funclip._steps.combine import local_norm
+from funclip._steps.combine import local_norm, tree_norms
 from funclip._steps.layout import Layout
 from funclip._steps.limits import Factor, Limit, as_rule, clip_factor
 from funclip._steps.policy import Policy
@@ -55,7 +56,7 @@ def adaptive_grad_clip(
         raise TypeError(f"axis must be None, an int or a tuple (and static_args), got {axis!r}.")
     policy = Policy(OneGroup(), as_rule("clipping", clipping), EUCLIDEAN, eps, bounds_norm=False)
     return Transformation.of(
-        Recipe(policy, layer_axes, shard_specs, track_leaves, float64, Units(axes))
+        UnitRecipe(policy, layer_axes, shard_specs, track_leaves, float64, Units(axes))
     )
 
 
@@ -77,6 +78,24 @@ class Units:
             return every
         return every[1:] if output_axis_first else every[:-1] if len(shape) > 3 else every[:1]
 
+    def measure(
+        self, layout: Layout, dtype: np.dtype, output_axis_first: bool = False
+    ) -> Iterator[tuple[Array, tuple[int, ...], Placement]]:
+        """For each leaf: its units' norms on this device, their axes, and who holds the rest."""
+        leaves = layout.leaves
+        for name, x, place in zip(leaves.names, leaves.values, layout.places, strict=True):
+            if not x.size:
+                yield x, (), Placement()
+                continue
+            by_dim = place.placement.by_dim or ((),) * x.ndim
+            shape = tuple(
+                n * lax.axis_size(split) if split else n
+                for n, split in zip(x.shape, by_dim, strict=False)
+            )
+            axes = self.axes(name, shape, place.layers, output_axis_first)
+            split = Placement(tuple(a for dim in axes for a in by_dim[dim]))
+            yield unit_norms(x, axes, dtype), axes, split
+
     def __call__(
         self,
         recipe: Recipe,
@@ -86,37 +105,45 @@ class Units:
         /,
         output_axis_first: bool = False,
         **_: object,
-    ) -> tuple[list[Array], Array]:
-        leaves, weights = layout.leaves, layout.leaves.find_in(params, "adaptive_grad_clip")
-        clipped, fired = [], jnp.zeros((), limit.dtype)
-        for name, x, weight, (placement, layers, _group) in zip(
-            leaves.names, leaves.values, weights, layout.places, strict=True
+    ) -> tuple[list[Array], Array, Array]:
+        weights = layout.leaves.find_in(params, "adaptive_grad_clip")
+        units = self.measure(layout, limit.dtype, output_axis_first)
+        clipped, after, changed = [], [], []
+        for x, weight, (local, axes, split) in zip(
+            layout.leaves.values, weights, units, strict=True
         ):
-            if not x.size:
-                clipped.append(x)
-                continue
-            by_dim = placement.by_dim or ((),) * x.ndim
-            shape = tuple(
-                n * lax.axis_size(split) if split else n
-                for n, split in zip(x.shape, by_dim, strict=False)
-            )
-            axes = self.axes(name, shape, layers, output_axis_first)
-            split = tuple(a for dim in axes for a in by_dim[dim])
-            pair = (unit_norms(y, axes, limit.dtype, Placement(split)) for y in (x, weight))
-            factor = ratio_factor(*pair, limit, recipe.policy.eps)
+            factor = Factor(*jnp.ones(2, limit.dtype))
+            if x.size:
+                pair = (_whole(y, split) for y in (local, unit_norms(weight, axes, limit.dtype)))
+                factor = ratio_factor(*pair, limit, recipe.policy.eps)
             clipped.append(scale(x, factor))
-            fired += placement.sum(jnp.sum(~factor.is_one, dtype=limit.dtype))
-        return clipped, fired > 0
+            after.append(scale(local, factor))
+            changed.append(jnp.where(factor.is_one, 0, jnp.ones_like(local)))
+        count, norm = (
+            tree_norms(layout.holding(x), EUCLIDEAN, recipe.float64).total for x in (changed, after)
+        )
+        return clipped, count > 0, norm
 
 
-@partial(jax.jit, static_argnames=("axes", "dtype", "placement"))
-def unit_norms(x: Array, axes: tuple[int, ...], dtype: np.dtype, placement: Placement) -> Array:
+@dataclass(frozen=True, eq=False)
+class UnitRecipe(Recipe):
+    clip_within: Units = Units(None)
+
+    def norms(self, layout: Layout) -> Norms:
+        """From the units' norms, so that XLA reads the gradients once for both."""
+        units = self.clip_within.measure(layout, norm_dtype(layout.leaves.values, self.float64))
+        return super().norms(layout.holding([norms for norms, _, _ in units]))
+
+
+def _whole(local: Array, split: Placement) -> Array:
+    return split.combine(local.ravel(), EUCLIDEAN).reshape(local.shape) if split.shards else local
+
+
+@partial(jax.jit, static_argnames=("axes", "dtype"))
+def unit_norms(x: Array, axes: tuple[int, ...], dtype: np.dtype) -> Array:
     """One norm for each unit, shaped to broadcast against `x`."""
     kept = [dim for dim in range(x.ndim) if dim not in axes]
-    local = vmap_over(local_norm, kept)([widen(x, dtype)])
-    if placement.shards:
-        local = placement.combine(local.ravel(), EUCLIDEAN).reshape(local.shape)
-    return jnp.expand_dims(local, axes)
+    return jnp.expand_dims(vmap_over(local_norm, kept)([widen(x, dtype)]), axes)
 
 
 @jax.jit

@@ -10,8 +10,6 @@ from jax.test_util import check_grads
 from oracles import ORDERS, assert_close, true_norm
 
 import funclip
-from funclip._base.order import EUCLIDEAN
-from funclip._steps import measure
 
 pytestmark = pytest.mark.usefixtures("strict")
 
@@ -90,13 +88,6 @@ def test_every_order_agrees_with_float64(order, dtype):
         rng = np.random.default_rng(seed)
         tree = [random_array(rng, shape, dtype, reach) for shape in [(0,), (7, 5), (300_001,)]]
         assert_close(funclip.global_norm(tree, order), true_norm(tree, order))
-
-
-@given(reach=st.floats(-1, 1))
-def test_the_accelerators_branchless_form_agrees_with_float64(reach):
-    x = random_array(np.random.default_rng(0), (20_000,), jnp.float32, reach)
-    norm = jax.jit(measure._norms, static_argnums=(1, 2, 3))
-    assert_close(norm([x], EUCLIDEAN, np.dtype("float32"), False), true_norm(x))
 
 
 @pytest.mark.parametrize("order", [2, 0, -1, np.inf])

@@ -74,6 +74,16 @@ def test_the_derivative_by_a_sharded_layer_axis():
     assert_close(slopes(mapped, shard_specs=spec), slopes(lambda f: f), 1e-5, 1e-7)
 
 
+def test_bfloat16_takes_one_all_reduce_for_all_leaves():
+    rows = NamedSharding(mesh_of(), P(("x", "y")))
+    grads = [jnp.ones((8, n), jnp.bfloat16, device=rows) for n in (1, 2, 3, 1, 2, 3)]
+    clipper = make("global")
+    text = jax.jit(clipper.update).lower(grads, clipper.init(grads)).compile().as_text()
+    # Each rescue of sums that overflow has its own, in a branch that is rarely taken.
+    usual = [x for x in re.findall(r" all-reduce\(.*", text) if x.count("/cond/") <= 3]
+    assert len(usual) == 1, usual
+
+
 @pytest.mark.parametrize("manual", [False, True])
 def test_groups_share_one_all_reduce(manual):
     mesh, spec = jax.make_mesh((4,), ("x",), (AxisType.Auto,)), P(None, "x")
