@@ -6,7 +6,8 @@ from importlib.util import find_spec
 
 import numpy as np
 import torch
-from harness import Row, in_turn, versus
+from harness import in_turn
+from tables import Row, versus
 
 import funclip
 

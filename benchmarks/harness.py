@@ -1,10 +1,11 @@
-"""Workloads, timing in turn, and tables."""
+"""Workloads, and timing in turn."""
 
 import multiprocessing
+import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,12 @@ import torch
 from torch import Tensor
 
 Shapes = list[tuple[int, ...]]
-Row = dict[str, str]
+REHEARSAL = bool(os.environ.get("BENCHMARK_REHEARSAL"))  # tiny work, to see that the code runs
 
 
 def transformer(layers: int = 12, width: int = 768, vocabulary: int = 50257) -> Shapes:
     """The defaults are GPT-2 small: 148 tensors, 124 million values."""
-    d = width
+    layers, d = (0, 8) if REHEARSAL else (layers, width)
     attention: Shapes = [(d,), (d,), (d, 3 * d), (3 * d,), (d, d), (d,)]
     mlp: Shapes = [(d,), (d,), (d, 4 * d), (4 * d,), (4 * d, d), (d,)]
     return [(vocabulary, d), (1024, d), *(attention + mlp) * layers, (d,), (d,)]
@@ -63,14 +64,15 @@ def in_turn(
     device: str = "cpu",
     rounds: int = 21,
     prepare: Callable[[], object] = lambda: None,
+    warmups: int = 2,
 ) -> dict[str, float]:
     """Each contestant's median milliseconds. They take turns, so that all meet the same noise."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(2 + rounds):
+    for _ in range(warmups + (1 if REHEARSAL else rounds)):
         for name, run in contestants.items():
             prepare()
             times[name].append(milliseconds(run, device))
-    return {name: statistics.median(found[2:]) for name, found in times.items()}
+    return {name: statistics.median(found[warmups:]) for name, found in times.items()}
 
 
 def milliseconds(run: Callable[[], object], device: str) -> float:
@@ -102,23 +104,3 @@ def extra_peak_bytes(run: Callable[[], object], device: str) -> int:
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def versus(work: str, ours: float, peer: float) -> Row:
-    return {
-        "Work": work,
-        "Ours, ms": _rounded(ours),
-        "Peer, ms": _rounded(peer),
-        "Speed-up": f"{peer / ours:.2f}x",
-    }
-
-
-def _rounded(ms: float) -> str:
-    return f"{ms:.2f}" if ms < 10 else f"{ms:.1f}"
-
-
-def print_table(rows: Iterable[Row]) -> None:
-    for i, row in enumerate(rows):
-        if i == 0:
-            print("| " + " | ".join(row) + " |\n|" + " --- |" * len(row))
-        print("| " + " | ".join(row.values()) + " |", flush=True)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from harness import Row, in_turn, small_tensors, transformer, versus
+from harness import in_turn, transformer
 from models import Task, gpt
+from tables import Row, versus
 
 import funclip
 
@@ -98,24 +99,6 @@ def pretraining(device: str) -> Iterator[Row]:
         task = gpt(scan=True)
     steps = Step(ours, task.params, task, value=1.0), Step(adamw, task.params, task)
     yield row("A whole training step, float32", *steps, 15)
-
-
-def compile_time(device: str) -> Iterator[Row]:
-    """Tracing and compiling the transformation alone at 1,000 leaves, against optax's."""
-    trees = {"Transformer, 83 layers": transformer(layers=83), "Small tensors": small_tensors()}
-    place = jax.sharding.SingleDeviceSharding(jax.devices(device)[0])
-
-    def compiled(clipper: optax.GradientTransformation, tree: Any) -> tuple[float, float]:
-        jax.clear_caches()
-        start = time.perf_counter()
-        program = jax.jit(clipper.update).lower(tree, jax.eval_shape(clipper.init, tree)).compile()
-        return (time.perf_counter() - start) * 1e3, temporaries(program, tree)
-
-    for name, shapes in trees.items():
-        tree = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=place) for shape in shapes]
-        ours, peer = (compiled(m.clip_by_global_norm(1.0), tree) for m in (funclip, optax))
-        row = versus(f"{name}, {len(set(shapes))} shapes", ours[0], peer[0])
-        yield {**row, "Temporaries (peer)": f"{ours[1]:.0%} ({peer[1]:.0%})"}
 
 
 def speed(device: str) -> Iterator[Row]:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import models
 import optax
 import torch
-from harness import Row, in_turn
+from harness import in_turn
 from models import Task
+from tables import Row
 from torch import Tensor, nn
 
 import funclip

@@ -4,6 +4,7 @@ import argparse
 
 import embedding
 import jax
+import many_leaves
 import optax
 import optax_step
 import per_example
@@ -12,7 +13,10 @@ import torch_clip
 import torch_growth
 import torch_ranks
 import torch_step
-from harness import print_table
+from harness import REHEARSAL
+from tables import print_table
+
+from funclip.bridge._memory.crossing import ROUTES, Route, route_of
 
 TABLES = {
     "bridge": torch_clip.speed,
@@ -24,7 +28,7 @@ TABLES = {
     "wrapper": torch_step.speed,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,
-    "compile": optax_step.compile_time,
+    "compile": many_leaves.compile_time,
     "guard": optax_step.guard,
     "pretraining": optax_step.pretraining,
     "per-example": per_example.speed,
@@ -37,9 +41,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--route", choices=Route.__members__, help="in place of the bridge's own")
     arguments = parser.parse_args()
+    device = torch.empty(0, device=arguments.device).device
+    if arguments.route:
+        ROUTES[device] = Route[arguments.route]
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    print("A rehearsal: these figures mean nothing.\n" * REHEARSAL, end="")
     versions = (f"{module.__name__} {module.__version__}" for module in (jax, optax, torch))
-    print(f"{arguments.device}, {torch.get_num_threads()} threads, " + ", ".join(versions))
+    print(name, route_of(device), f"{torch.get_num_threads()} threads", *versions, sep=", ")
     for name in arguments.only:
         print(f"\n{TABLES[name].__doc__}\n")
         print_table(TABLES[name](arguments.device))

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from harness import Row, print_table
+from tables import Row, print_table
 
 import funclip
 

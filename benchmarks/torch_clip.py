@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from harness import (
-    Row,
     Shapes,
     extra_peak_bytes,
     in_new_process,
@@ -16,8 +15,8 @@ from harness import (
     resnet18,
     small_tensors,
     transformer,
-    versus,
 )
+from tables import Row, versus
 from torch import Tensor
 
 import funclip

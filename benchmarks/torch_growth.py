@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-from harness import Row, extra_peak_bytes, in_new_process, in_turn, small_tensors, transformer
+from harness import extra_peak_bytes, in_new_process, in_turn, small_tensors, transformer
+from tables import Row
 from torch_clip import GPT2, Work
 
 from funclip import bridge

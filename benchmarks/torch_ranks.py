@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from harness import Row, extra_peak_bytes, in_turn, transformer, versus
+from harness import extra_peak_bytes, in_turn, transformer
+from tables import Row, versus
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 

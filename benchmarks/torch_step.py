@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 
 import torch
-from harness import Row, in_turn, parameters, transformer, versus
+from harness import in_turn, parameters, transformer
+from tables import Row, versus
 
 from funclip import bridge
 

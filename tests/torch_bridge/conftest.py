@@ -1,9 +1,13 @@
+import os
+
 import pytest
 import torch
 from peers import need
 
 from funclip.bridge._memory.crossing import HOST, ROUTES, Route, route_of
 
+# Where a GPU was asked for, its tests must not pass by skipping.
+assert os.environ.get("FUNCLIP_TEST_DEVICE") != "cuda" or torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 PLACES = [pytest.param(("cpu", route), id=f"cpu-{route.name}") for route in Route] + [
     pytest.param(("cuda", route), id=f"cuda-{route.name}", marks=needs_gpu)
