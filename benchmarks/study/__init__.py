@@ -1,0 +1,1 @@
+"""Which limit to use: small tasks on which clipping matters, each under every method."""
