@@ -19,7 +19,7 @@ from funclip.bridge._functional import (
     get_total_norm,
 )
 from funclip.bridge._monitor import monitor_embeddings
-from funclip.bridge._optimizer import GradientClipping, GradientClippingOptimizer
+from funclip.bridge._optimizer import GradientClipping, GradientClippingOptimizer, stabilize
 from funclip.bridge._penalty import gradient_penalty
 
 __all__ = [
@@ -32,4 +32,5 @@ __all__ = [
     "get_total_norm",
     "gradient_penalty",
     "monitor_embeddings",
+    "stabilize",
 ]

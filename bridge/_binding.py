@@ -20,6 +20,7 @@ from funclip._base.states import AnyGuardState, ClipState, groups_of, states_of
 from funclip._base.trees import PyTree
 from funclip._observe.blame import leaf_norms
 from funclip._observe.metrics import metrics, skip_metrics, state_metrics
+from funclip._steps.limits import StepRule
 from funclip._steps.policy import State
 from funclip._transforms.clipper import Recipe, Transformation
 from funclip._transforms.fixed import clip_by_global_norm
@@ -39,6 +40,7 @@ from funclip.bridge._ranks.loss import mean_loss
 from funclip.bridge._report import log_step
 from funclip.bridge._runner import Runner, measure_only
 from funclip.bridge._settings import Settings
+from funclip.bridge._sgd import relative_step
 from funclip.bridge._within import ByGroup, ByUnit, ByValue
 
 
@@ -203,6 +205,7 @@ class Binding:
         found_inf: Tensor | None = None,
         ignore_zero: bool = False,
         loss: Any = None,
+        param_groups: Sequence[Mapping[str, Any]] = (),
     ) -> tuple[Tensor, bool]:
         """The unscaled norm, and whether to step. `scale` and `found_inf` are a GradScaler's.
 
@@ -223,8 +226,11 @@ class Binding:
             raise ValueError("float16 gradients can't be unscaled: keep the weights in float32.")
         plan = self.agreed_plan()
         gradients.stages = plan.counts()  # the other stages may only now be known
+        extra, is_pipelined = [], settings.groups.pipeline is not None
         if settings.loss_rule is not None:
-            loss = mean_loss(loss, gradients.norms_device, settings.groups.pipeline is not None)
+            extra.append(mean_loss(loss, gradients.norms_device, is_pipelined))
+        if isinstance(self.recipe.policy.rule, StepRule):
+            extra.append(relative_step(gradients, param_groups, scale, is_pipelined))
         self.wide = gradients.wide
         if gradients.device != self.device:  # the model has moved
             self.device = gradients.device
@@ -239,7 +245,7 @@ class Binding:
             names=self._part_names,
             scale=scale,
             found_inf=found_inf,
-            loss=None if settings.loss_rule is None else loss,
+            extra=extra,
             optimizer=optimizer,
             within=self.within,
         )

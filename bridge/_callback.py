@@ -1,12 +1,14 @@
 """What the trainers' callbacks share. They clip just ahead of the trainer's own optimizer."""
 
-from typing import Any
+from typing import Any, Self
 
 import optax
 import torch
 from torch import Tensor, nn
 
+from funclip._base.trees import PyTree
 from funclip._steps.limits import Limit
+from funclip._transforms.stabilize import MAX_STEP, stabilizing_clipper
 from funclip.bridge._binding import Binding
 from funclip.bridge._callers import is_unscaled
 from funclip.bridge._fused import Fused
@@ -37,6 +39,22 @@ class Callback:
         )
         self._bindings: list[Binding] = []  # one for each optimizer
         self._losses: list[Tensor] = []  # of the backward passes since the last step
+
+    @classmethod
+    def stabilize(
+        cls,
+        *,
+        max_step: float | None = MAX_STEP,
+        layer_axes: PyTree = None,
+        track_leaves: bool = False,
+        float64: bool = False,
+        **options: Any,
+    ) -> Self:
+        """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments."""
+        clipper = stabilizing_clipper(
+            max_step, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
+        )
+        return cls(clipper, skip_nonfinite=True, **options)
 
     def metrics(self) -> dict[str, Tensor]:
         """What the last step did. With several optimizers, each key is led by a position."""
@@ -81,6 +99,7 @@ class Callback:
             found_inf = torch.zeros((), device=binding.device)  # the norm shows an overflow
         if not binding.has_stepped and not binding.has_gradients():
             raise RuntimeError(f"No parameter has a gradient. This training engine {HIDDEN}")
-        if not binding.clip_(Fused([]), found_inf=found_inf, loss=loss)[1]:
+        groups = optimizer.param_groups
+        if not binding.clip_(Fused([]), found_inf=found_inf, loss=loss, param_groups=groups)[1]:
             for parameter in binding.parameters:
                 parameter.grad = None

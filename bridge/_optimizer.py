@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from funclip._base.trees import PyTree
 from funclip._steps.limits import Limit
 from funclip._transforms.fixed import clip_by_global_norm, clip_by_value
+from funclip._transforms.stabilize import MAX_STEP, stabilizing_clipper
 from funclip.bridge import _carrier
 from funclip.bridge._binding import Binding
 from funclip.bridge._callers import scaler_findings
@@ -173,7 +175,8 @@ class GradientClippingOptimizer(OptimizerWrapper):
         If the gradients then stay as they are, `step` doesn't clip them again. The step is judged
         now, so `skip_loss_above` needs the loss here, as `value`.
         """
-        self._last_norm, go_on = self._binding().clip_(Fused([]), loss=value)
+        groups = self._optimizer.param_groups
+        self._last_norm, go_on = self._binding().clip_(Fused([]), loss=value, param_groups=groups)
         self._early, self._loss_scale = (self._bound.local_norms(), go_on), None
         return self._last_norm
 
@@ -255,7 +258,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
             making_state = self._may_be_making_state()
             if making_state and loss is None and binding.settings.loss_rule and binding.norm() == 0:
                 return True  # a checkpointer has no loss to give
-            findings = self._loss_scale, found_inf, making_state, loss
+            findings = self._loss_scale, found_inf, making_state, loss, self._optimizer.param_groups
             self._last_norm, go_on = binding.clip_(self._fused, *findings)
             return go_on
         if self._mode is GradientClipping.VALUE:
@@ -293,6 +296,42 @@ class GradientClippingOptimizer(OptimizerWrapper):
             self._optimizer.load_state_dict(bare)
         if commit:
             commit()
+
+
+def stabilize(
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    *,
+    max_step: float | None = MAX_STEP,
+    layer_axes: PyTree = None,
+    track_leaves: bool = False,
+    float64: bool = False,
+    **options: Any,
+) -> GradientClippingOptimizer:
+    """Wrap an optimizer with the limits of `funclip.stabilize`, and skip non-finite steps.
+
+    A torch optimizer can't be tried without stepping, so `max_step` goes by the learning rates. It
+    binds the parameter groups of `torch.optim.SGD`, and of optimizers that have its settings.
+
+    Args:
+        optimizer: an optimizer, or a list of them.
+        max_step: as for `funclip.stabilize`. It costs nothing where there is no such group.
+        layer_axes: as for `funclip.clip_by_global_norm`.
+        track_leaves: likewise.
+        float64: likewise.
+        **options: for `GradientClippingOptimizer`, such as `log_every` and `pipeline_group`.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1, bias=False)
+        >>> optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()))
+        >>> model(torch.tensor([3.0, 4.0])).backward()
+        >>> optimizer.step()
+        >>> optimizer.metrics()["grad_norm"]
+        tensor(5.)
+    """
+    clipper = stabilizing_clipper(
+        max_step, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
+    )
+    return GradientClippingOptimizer(optimizer, clipper, skip_nonfinite=True, **options)
 
 
 class _Skipped(Exception):

@@ -19,7 +19,7 @@ from funclip._base.order import Order
 from funclip._base.parts import Norms, OneGroup
 from funclip._steps.combine import summarize
 from funclip._steps.decide import Clipping, decide
-from funclip._steps.limits import Factor, TrustedRule
+from funclip._steps.limits import Factor, StepRule, TrustedRule
 from funclip._steps.policy import Policy, State
 from funclip._transforms.clipper import Recipe
 from funclip.bridge._fused import Fused
@@ -91,7 +91,7 @@ class Runner:
         names: Sequence[str] | None = None,
         scale: Tensor | None = None,
         found_inf: Tensor | None = None,
-        loss: Tensor | None = None,
+        extra: Sequence[Vector] = (),
         optimizer: Fused | None = None,
         within: Within | None = None,
         foreach: bool | None = None,
@@ -102,6 +102,7 @@ class Runner:
             state: None for a step without a history, whose rule is given the `limit`.
             norms: to decide on, in place of a measurement.
             scale: with `found_inf`, what a GradScaler knows.
+            extra: the loss, if the policy judges it; then the relative step, if its rule asks.
             optimizer: the one whose step follows. Without it, nothing can act on a verdict.
         """
         device, policy = gradients.device, self.policy
@@ -109,7 +110,7 @@ class Runner:
         if norms is None:
             norms = gradients.norms(policy.order, by_leaf, scale=scale)
         given = (
-            [[limit]] if state is None else [x for x in (found_inf, scale, loss) if x is not None]
+            [[limit]] if state is None else [x for x in (found_inf, scale, *extra) if x is not None]
         )
         vector, state = ask(self.program, [norms, *given], state, device, gradients.wide)
         if isinstance(vector, list):
@@ -151,6 +152,8 @@ class Runner:
     def _decide(self, inputs: list[Array], state: State | None) -> tuple[list[Array], State | None]:
         table, *given = inputs
         extra = {"limit": given.pop()[0]} if state is None else {}
+        if isinstance(self.policy.rule, StepRule):
+            extra["relative_step"] = given.pop()[0]
         extra |= {} if self.policy.loss_rule is None else {"value": given.pop()[0]}
         found_inf, scale = (*given, None, None)[:2]
         norms = as_norms(table, self.policy.order, self.groups)

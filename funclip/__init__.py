@@ -20,6 +20,7 @@ from funclip._transforms.loss_scale import scale_loss
 from funclip._transforms.migrate import migrate_state
 from funclip._transforms.penalty import gradient_penalty
 from funclip._transforms.spikes import spike_limit
+from funclip._transforms.stabilize import stabilize
 from funclip._transforms.units import adaptive_grad_clip
 
 __all__ = [
@@ -49,5 +50,7 @@ __all__ = [
     "plot_norms",
     "scale_loss",
     "spike_limit",
+    "stabilize",
     "zclip",
 ]
+__version__ = "0.2.0"

@@ -44,3 +44,31 @@ def assert_same_bits(actual, expected):
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         a, e = np.asarray(a), np.asarray(e)
         assert (a.dtype, a.shape, a.tobytes()) == (e.dtype, e.shape, e.tobytes())
+
+
+def stabilized_sgd(weights, grads, rates, max_step=0.005, momentum=0.9):
+    """`stabilize` around SGD, in float64, as its docstring has it. Yields (limit, weights)."""
+    weights, velocity, seen = np.array(weights, float), 0, []
+    for grad in np.array(grads, float):
+        norm, done = np.linalg.norm(grad), len(seen)
+        if not np.isfinite(norm):
+            yield None, weights
+            continue
+        seen.append(norm)
+        limit = 1.5 * np.median(seen[-32:])
+        if done < 20:
+            limit = min(limit, 1.5 * norm) * 0.01 ** (1 - done / 20)
+        room = max_step * max(np.linalg.norm(weights), 1)
+        limit = min(limit, norm * room / np.linalg.norm(np.multiply(rates, grad)))
+        velocity = momentum * velocity + grad * min(1, limit / norm)
+        weights = weights - np.multiply(rates, velocity)
+        yield limit, weights
+
+
+def rough_gradients(seed, steps=45, size=4):
+    """They start huge, have heavy tails, and one is NaN."""
+    rng = np.random.default_rng(seed)
+    grads = rng.normal(size=(steps, size)) * (1 + rng.pareto(1.0, (steps, 1)))
+    grads[:3] *= 1e6
+    grads[rng.integers(steps), 0] = np.nan
+    return grads.astype(np.float32)

@@ -82,3 +82,21 @@ def ranks_with_different_losses_reach_one_verdict():
         optimizer.step(value=mine(None, 1.0))
     (staged := wrapper(pipeline_group=dist.group.WORLD)).step(value=mine(None, 3.0))
     assert staged.metrics()["judged_loss"] == 3
+
+
+def stabilize_bounds_the_step_of_the_whole_model():
+    found = []
+    for model in (Experts(), fully_shard(Experts(), mesh=mesh("dp"))):
+        groups = [{"params": [model.experts], "lr": 50.0}, {"params": model.head.parameters()}]
+        optimizer = bridge.stabilize(torch.optim.SGD(groups, 5.0))
+        model(batch(0)).square().sum().backward()
+        optimizer.step()
+        found.append((optimizer.metrics()["clip_threshold"], whole(model.experts)))
+    assert optimizer.metrics()["clip_scale"] < 0.015
+    assert_close(*found, 1e-5, 1e-7)
+
+    (weight,) = holding(mine([3.0], [4.0]))  # one stage has SGD, and the other Adam
+    weight.data.fill_(mine(6.0, 8.0))
+    inner = mine(torch.optim.SGD, torch.optim.Adam)([weight], 10.0)
+    (optimizer := bridge.stabilize(inner, pipeline_group=dist.group.WORLD)).step()
+    assert_close(optimizer.metrics()["clip_scale"], 0.005 * 10 / 30, 1e-5)

@@ -6,7 +6,6 @@ They were tuned with fixed limits alone, and `stabilize` was designed without th
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -64,8 +63,7 @@ class Task:
 
         start = init(first)
         (end, _), _ = jax.lax.scan(step, (start, optimizer.init(start)), jnp.arange(self.steps))
-        held_out = partial(loss, key=jax.random.key(4321), size=HELD_OUT, training=False)
-        return jnp.fmin(held_out(end), held_out(start))
+        return jnp.fmin(*(loss(x, jax.random.key(4321), HELD_OUT, False) for x in (end, start)))
 
 
 PAIRS = [

@@ -67,10 +67,13 @@ class Gradients:
         of: Sequence[Tensor | None] | None = None,
         scale: Tensor | None = None,
     ) -> Vector:
-        """The norm of each gradient, or of all, without the loss `scale`; or those `of` others."""
+        """The norm of each gradient, or of all, without the loss `scale`; or those `of` others.
+
+        Without `by_leaf`, `scale` may have an entry for each. The norm then comes in pieces.
+        """
         if by_leaf and self.stacks:
             of = self.stacks.split(self.local if of is None else of)
-        return self._measure(order, by_leaf, of, scale)
+        return self._measure(order, by_leaf or (scale is not None and scale.numel() > 1), of, scale)
 
     def _measure(
         self, order: Order, each: bool, of: Sequence[Tensor | None] | None, scale: Tensor | None

@@ -39,6 +39,10 @@ class ReportedRule(TrustedRule):
     """As `skip_above`, it has its limit kept. The states of older rules have no room for that."""
 
 
+class StepRule(TrustedRule):
+    """It is given `relative_step`: the share of their norm by which the weights would move."""
+
+
 def as_rule(name: str, limit: Limit, max_ndim: int = 0, signed: bool = False) -> Rule:
     """Any kind of limit as a rule. A `signed` one bounds a loss, which may be negative."""
     if isinstance(limit, optax.GradientTransformation):

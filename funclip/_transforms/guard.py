@@ -15,12 +15,13 @@ from funclip._base.states import AnyGuardState, DetailedGuardState, GuardState, 
 from funclip._base.trees import Leaves, PyTree, is_float, norm_dtype, widen
 from funclip._steps.combine import tree_norms
 from funclip._steps.layout import Layout
-from funclip._steps.limits import Limit, as_rule, select
+from funclip._steps.limits import Limit, StepRule, as_rule, select
 from funclip._steps.policy import State
 from funclip._steps.scaling import LossScale
 from funclip._steps.shards import mean_over_devices
 from funclip._transforms.clipper import MIGRATE, Recipe, Transformation
 from funclip._transforms.derivatives import with_skip_safe_derivative
+from funclip._transforms.probe import relative_step
 from funclip._transforms.update_if import update_if
 
 
@@ -152,7 +153,8 @@ class _Guard:
             before = State._make(getattr(state, name, None) for name in State._fields)
             if self.scaling is None:
                 before = before._replace(loss_scale=None, finite_streak=None)
-            clipped, decision, after = self.recipe.clip(layout, before, params, extra)
+            for_rules = extra | self._try_optimizer(layout, dtypes, state, params, extra)
+            clipped, decision, after = self.recipe.clip(layout, before, params, for_rules)
             grads, taken = _cast(layout.leaves.rebuild(clipped), dtypes), ~decision.skipped & due
             update = partial(self.optimizer.update, grads, state.inner_state, params, **extra)
             updates, inner = update_if(taken, update, state.inner_state)
@@ -166,6 +168,18 @@ class _Guard:
                 update_norms=self._measure(layout, updates, params, new.update_norms)
             )
         return updates, new
+
+    def _try_optimizer(
+        self, layout: Layout, dtypes: list[Any], state: Any, params: PyTree, extra: Any
+    ) -> dict[str, jax.Array]:
+        def update(grads: PyTree) -> PyTree:
+            return self.optimizer.update(grads, state.inner_state, params, **extra)[0]
+
+        if not isinstance(self.recipe.policy.rule, StepRule):
+            return {}
+        layout = layout.of_tree(_cast(layout.leaves.rebuild(layout.leaves.values), dtypes))
+        scale = state.loss_scale if self.scaling else 1.0
+        return {"relative_step": relative_step(update, layout, params, scale, self.recipe.float64)}
 
     def _measure(
         self, layout: Layout, updates: PyTree, params: PyTree, old: UpdateNorms

@@ -1,4 +1,4 @@
-"""The published adaptive limits, as rules from norms to limits.
+"""The adaptive limits, as rules from norms to limits.
 
 None learns from a norm of zero. It says nothing of a gradient's size, and would drag the limit to a
 zero from which nothing grows.
@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from funclip._base.states import AdaGCState, NormWindow, ZClipState
 from funclip._steps.combine import local_norm
-from funclip._steps.limits import Rule, clip_factor, rule, select
+from funclip._steps.limits import Rule, StepRule, TrustedRule, clip_factor, rule, select
 
 
 def percentile_rule(percentile: ArrayLike, window: int) -> Rule:
@@ -29,6 +29,28 @@ def percentile_rule(percentile: ArrayLike, window: int) -> Rule:
         return jnp.where(state.filled > 0, limit, jnp.inf), state
 
     return rule(lambda like: NormWindow.empty(window, like), step)
+
+
+def stabilizing_rule(max_step: ArrayLike | None) -> Rule:
+    """The constants were chosen on half of the study's tasks: see docs/choosing.md."""
+    median, headroom, first_share, slow_steps = percentile_rule(50, 32), 1.5, 0.01, 20
+
+    def update(
+        norm: Array, state: NormWindow, params: None = None, **extra: Array
+    ) -> tuple[Array, NormWindow]:
+        usual, moved = median.update(norm, state)
+        to_go = 1 - state.filled.astype(norm.dtype) / slow_steps
+        limit = headroom * jnp.where(
+            to_go > 0, jnp.minimum(norm, usual) * first_share**to_go, usual
+        )
+        if max_step is not None:
+            step = extra["relative_step"].astype(norm.dtype)
+            # A NaN comes of an overflow, and so counts as an endless step.
+            bound = norm * (max_step / jnp.where(step > 0, step, jnp.inf))
+            limit = jnp.where(step == 0, limit, jnp.minimum(limit, bound))
+        return limit, moved
+
+    return (TrustedRule if max_step is None else StepRule)(median.init, update)
 
 
 _PATIENCE = 25  # spikes in a row that show the statistics to be stale

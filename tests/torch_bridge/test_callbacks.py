@@ -31,9 +31,16 @@ class Regression(torch.nn.Module):
         return {"loss": loss_at(lambda x: self.net(x).float(), int(labels[0]))}
 
 
+def clipping(trainer, tx, options):
+    callback = need(f"funclip.bridge.{trainer}").ClipCallback
+    if tx == "stabilize":
+        return [callback.stabilize(**options or {})]
+    return [callback(tx, **options or {})] if tx else []
+
+
 def hugging_face(folder, tx=None, options=None, *, model=None, resume=None, fp16=False, **settings):
     transformers = need("transformers")
-    callbacks = [need("funclip.bridge.huggingface").ClipCallback(tx, **options or {})] if tx else []
+    callbacks = clipping("huggingface", tx, options)
     defaults = {"max_grad_norm": 0, "report_to": "none", "weight_decay": 0.1, "adam_epsilon": 0.1}
     arguments = transformers.TrainingArguments(
         folder,
@@ -113,7 +120,7 @@ def test_the_trainer_refuses_what_would_protect_nothing(tmp_path):
 
 def fit(folder, tx=None, options=None, *, model=None, resume=None, **settings):
     lightning = need("lightning.pytorch")
-    callbacks = [need("funclip.bridge.lightning").ClipCallback(tx, **options or {})] if tx else []
+    callbacks = clipping("lightning", tx, options)
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_steps=END,
@@ -183,3 +190,20 @@ def test_lightning_refuses_what_would_protect_nothing(tmp_path):
         fit(tmp_path, FIXED, model=make(wrapped))
     with pytest.raises(RuntimeError, match="keeps the gradients to itself"):
         fit(tmp_path, FIXED, model=hide_gradients(make()))
+
+
+def test_stabilize_sees_the_sgd_of_a_trainer_and_resumes(tmp_path):
+    def train(name, max_step, resume=None):
+        options = {"max_step": max_step}
+        return hugging_face(tmp_path / name, "stabilize", options, optim="sgd", resume=resume)
+
+    weights, logs, *_ = train("a", 1e-6)
+    expected = 1e-6 * torch.nn.utils.get_total_norm(mlp().parameters()).item() / 0.01
+    assert_close(logs[0]["clip_threshold"], expected, 1e-3)
+    assert_close(train("b", 1e-6, str(tmp_path / "a" / f"checkpoint-{STOP}"))[0], weights, 0)
+
+
+def test_stabilize_in_lightning(tmp_path):
+    weights, callback = fit(tmp_path, "stabilize", {"track_leaves": True})
+    assert callback.metrics()["clip_rate"] > 0.5
+    assert len(callback.leaf_norms()) == len(weights)

@@ -70,6 +70,7 @@ class TestTwoRanks:
             cases.fsdp2_under_a_scaler_backs_off_on_every_rank,
             parts.fsdp2_splits_the_layers,
             parts.a_group_spans_pipeline_stages,
+            parts.stabilize_bounds_the_step_of_the_whole_model,
             parts.ranks_with_different_losses_reach_one_verdict,
         ],
     )
