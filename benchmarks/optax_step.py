@@ -58,12 +58,20 @@ def gradients(dtype: Any, device: str) -> list[jax.Array]:
 
 
 def guard(device: str) -> Iterator[Row]:
-    """guard against optax.apply_if_finite, both around a global clip and AdamW."""
-    grads, adamw = gradients(jnp.float32, device), optax.adamw(1e-3)
-    ours = funclip.guard(funclip.clip_by_global_norm(1.0), adamw)
-    peer = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), adamw), 100)
-    times = in_turn({"ours": Step(ours, grads), "peer": Step(peer, grads)})
-    yield versus("float32", times["ours"], times["peer"])
+    """guard and stabilize against optax.apply_if_finite around a global clip."""
+    grads, adamw, sgd = gradients(jnp.float32, device), optax.adamw(1e-3), optax.sgd(1e-3, 0.9)
+    cases = {
+        "guard, AdamW": (funclip.guard(funclip.clip_by_global_norm(1.0), adamw), adamw),
+        "stabilize, AdamW": (funclip.stabilize(adamw), adamw),
+        "stabilize, AdamW, max_step=None": (funclip.stabilize(adamw, max_step=None), adamw),
+        "stabilize, SGD": (funclip.stabilize(sgd), sgd),
+    }
+    for work, (optimizer, inner) in cases.items():
+        theirs = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), inner), 100)
+        ours, peer = Step(optimizer, grads), Step(theirs, grads)
+        times = in_turn({"ours": ours, "peer": peer})
+        scratch = {"Temporaries (peer)": f"{ours.temporaries:.0%} ({peer.temporaries:.0%})"}
+        yield versus(work, times["ours"], times["peer"]) | scratch
 
 
 def pretraining(device: str) -> Iterator[Row]:

@@ -31,7 +31,7 @@ class Clipper:
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
         restart_on_mismatch: load the state of another clipper, and start anew what doesn't fit.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> clipper = bridge.Clipper(model, funclip.clip_by_global_norm(1.0))
         >>> model(torch.tensor([3.0, 4.0])).backward()

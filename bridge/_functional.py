@@ -46,7 +46,7 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping: a plain scalar tensor on the first gradient's device.
 
-    Example:
+    Examples:
         >>> weight = torch.zeros(2, requires_grad=True)
         >>> weight.grad = torch.tensor([3.0, 4.0])
         >>> bridge.clip_grad_norm_([weight], 1.0), weight.grad

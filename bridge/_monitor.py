@@ -35,7 +35,7 @@ def monitor_embeddings(model: nn.Module, *, every: int | None = None) -> Monitor
 
     It is turned on as `funclip.EmbeddingMonitor` is. When off, no hook is attached.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Embedding(10, 4)
         >>> with bridge.monitor_embeddings(model):
         ...     _ = model(torch.tensor([1, 1, 2]))

@@ -65,7 +65,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
         restart_on_mismatch: load another clipper's checkpoint, and start anew what doesn't fit.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> optimizer = bridge.GradientClippingOptimizer(
         ...     torch.optim.AdamW(model.parameters()), bridge.GradientClipping.NORM, 1.0
@@ -320,7 +320,7 @@ def stabilize(
         float64: likewise.
         **options: for `GradientClippingOptimizer`, such as `log_every` and `pipeline_group`.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()))
         >>> model(torch.tensor([3.0, 4.0])).backward()

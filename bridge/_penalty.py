@@ -28,7 +28,7 @@ def gradient_penalty(
             loss, and scale the sum as usual.
         target: as in `funclip.gradient_penalty`, and so are `power` and `per_example`.
 
-    Example:
+    Examples:
         >>> x = torch.tensor([3.0, 4.0], requires_grad=True)
         >>> bridge.gradient_penalty(x @ x / 2, x, target=1).item()
         4.0

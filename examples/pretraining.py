@@ -3,6 +3,7 @@
 It needs flax and orbax, which the [jax-stacks] extra installs.
 """
 
+import argparse
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -62,7 +63,16 @@ def stepper(optimizer: optax.GradientTransformationExtraArgs) -> Callable[..., A
     return jax.jit(step)
 
 
-def main() -> None:
+def draw(history: funclip.History, path: str) -> None:
+    import matplotlib.pyplot as plt
+
+    figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.2), layout="constrained")
+    funclip.plot_norms(history, left).set_title("Two spikes, caught")
+    funclip.plot_leaf_norms(history, right).set_title("and traced to their layer")
+    figure.savefig(path, dpi=90)
+
+
+def main() -> funclip.History:
     jax.config.update("jax_num_cpu_devices", 4)
     jax.set_mesh(jax.make_mesh((4,), ("model",), (AxisType.Auto,), devices=jax.devices("cpu")))
     params = jax.jit(Model().init)(jax.random.key(0), jnp.zeros(1, int), jnp.ones(LAYERS))["params"]
@@ -89,12 +99,14 @@ def main() -> None:
         skip_loss_above=10.0,
     )
     state, step, blamed = funclip.migrate_state(old_state, after.init(params)), stepper(after), {}
+    history = funclip.History()
     for number in range(MOVE, END):
         params, state, loss = jax.block_until_ready(
             step(params, state, number, SPIKES.get(number, 1.0))
         )
-        if (found := funclip.metrics(state))["skipped"]:
-            norms = funclip.leaf_norms(state, params)
+        found, norms = funclip.metrics(state), funclip.leaf_norms(state, params)
+        history.record(found, norms, step=number)
+        if found["skipped"]:
             blamed[number] = max(norms, key=lambda name: float(norms[name]))
             print(
                 f"step {number}: skipped, {found['grad_norm']:.4g} > {found['skip_threshold']:.3g}"
@@ -104,7 +116,12 @@ def main() -> None:
     assert list(blamed) == list(SPIKES), blamed
     assert all(name.endswith(f"[{FAULTY_LAYER}]") for name in blamed.values()), blamed
     assert state.inner_state[0].count == END - len(SPIKES)
+    return history
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--picture", help="draw the spikes into this file; needs the [plot] extra")
+    picture, history = parser.parse_args().picture, main()
+    if picture:
+        draw(history, picture)

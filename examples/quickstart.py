@@ -59,7 +59,7 @@ def report(name: str, training: Steps, steps: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=300)
     steps = parser.parse_args().steps
     report("optax", train_with_optax(), steps)
     report("torch", train_with_torch(), steps)

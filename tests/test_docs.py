@@ -2,9 +2,10 @@
 
 import doctest
 import importlib.util
-import inspect
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -50,25 +51,15 @@ def test_the_samples_in_docstrings_print_what_they_show():
     assert sum(result.failed for result in results) == 0
 
 
-def test_links_lead_to_files():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def test_the_reference_lists_every_public_name_and_argument():
+def test_the_site_builds_strictly_and_has_every_public_name(tmp_path):
     from funclip import bridge
 
-    sections = (ROOT / "docs" / "api.md").read_text().split("\n## ")[1:3]
-    for module, section in zip((funclip, bridge), sections, strict=True):
-        listed = dict(re.findall(r"^\| `(\w+)(\(.*?\))?`", section, re.MULTILINE))
-        assert set(listed) == set(module.__all__)
-        shared = set(re.findall(r"`(\w+)`", section.split("stands for")[1]))
-        for name, arguments in listed.items():
-            given = set(re.findall(r"\w+", arguments)) | (shared if "..." in arguments else set())
-            assert not arguments or given == set(
-                inspect.signature(getattr(module, name)).parameters
-            )
+    need("mkdocstrings")
+    command = sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path
+    subprocess.run(command, cwd=ROOT, check=True)
+    anchors = set(re.findall(r'id="([\w.]+)"', (tmp_path / "docs" / "api.html").read_text()))
+    names = {f"{module.__name__}.{name}" for module in (funclip, bridge) for name in module.__all__}
+    assert not (names | {f"{module}.ClipCallback.stabilize" for module in NEEDS}) - anchors
 
 
 def test_no_module_is_missing_from_the_map():

@@ -9,11 +9,12 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MAIN_JOB = """
-import importlib.util, pathlib, torch, funclip
+import importlib.metadata, importlib.util, pathlib, torch, funclip
 from funclip import bridge
 home = pathlib.Path(funclip.__file__).parent
 assert home.parent == pathlib.Path.cwd() and (home / "py.typed").exists()
 assert importlib.util.find_spec("bridge") is None
+assert importlib.metadata.version("funclip") == funclip.__version__
 weight = torch.zeros(2, requires_grad=True)
 weight.grad = torch.tensor([3.0, 4.0])
 assert bridge.Clipper(weight, funclip.clip_by_global_norm(1.0))() == 5

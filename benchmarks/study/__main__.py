@@ -35,7 +35,9 @@ class Result:
         grid = grid | {np.inf: losses["no limit"]}
         self.name, self.limit = name, min(grid, key=lambda limit: np.log(grid[limit]).mean())
         self.best = stats.gmean(grid[self.limit])
-        self.log_ratios = {k: np.log(np.divide(x, grid[self.limit])) for k, x in losses.items()}
+        self.log_ratios = {
+            k: np.log(np.array(x, float) / np.array(grid[self.limit])) for k, x in losses.items()
+        }
 
 
 def small(task: Task) -> Result:

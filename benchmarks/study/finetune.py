@@ -14,6 +14,8 @@ CHAPTERS = "compound", "debugger", "formatstrings", "specialnames", "string-meth
 STEPS, BATCH, LENGTH, RATE, MISLABELLED = 80, 8, 16, 2e-4, 0.1
 Wrap = Callable[[torch.optim.Optimizer], torch.optim.Optimizer]
 
+transformers.logging.disable_progress_bar()
+
 
 @cache
 def _passages() -> torch.Tensor:

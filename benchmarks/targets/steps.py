@@ -43,6 +43,7 @@ OPTIMIZERS: dict[str, tuple[Optimizer, Optimizer]] = {
         funclip.guard(funclip.clip_by_global_norm(1.0), ADAMW, skip_above=funclip.spike_limit()),
         optax.apply_if_finite(GLOBAL, 100),
     ),
+    "stabilize": (funclip.stabilize(ADAMW), optax.apply_if_finite(GLOBAL, 100)),
 }
 
 

@@ -27,7 +27,7 @@ def leaf_norms(opt_state: PyTree, params: PyTree, *, of: Measured = "grads") -> 
     read "blocks/w[3]". Under `guard(track_updates=True)`, `of` may ask for the norms of the
     "updates" or the "params", or for the first over the second.
 
-    Example:
+    Examples:
         >>> clipper = funclip.clip_by_global_norm(1.0, track_leaves=True)
         >>> grads = {"blocks": [{"w": jnp.array([3.0, 4.0])}]}
         >>> _, state = clipper.update(grads, clipper.init(grads))
@@ -63,7 +63,7 @@ def leaf_report(norms: Mapping[str, Any], *, top: int = 5, norm_type: float | st
         top: how many of each to name.
         norm_type: the clipper's order p. A share is one of the sum of p-th powers.
 
-    Example:
+    Examples:
         >>> print(funclip.leaf_report({"bias": 3.0, "head": float("nan"), "weight": 4.0}))
         Non-finite leaves: 'head' (nan).
         Largest of 2 finite leaves:

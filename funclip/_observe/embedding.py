@@ -56,7 +56,7 @@ def embedding_input_stats(
         A named tuple. `warp_per_row` covers the rows hit at most 32 times, `cta_per_row_single`
         those hit 33 to 1024 times, and `cta_per_row_multi` the rest. `str` gives FBGEMM's line.
 
-    Example:
+    Examples:
         >>> stats = funclip.embedding_input_stats([7, 7, 7], [0, 2, 3], feature_table_map=[0, 1])
         >>> stats.num_unique_indices, stats.warp_per_row
         (2, (2, 1.5))

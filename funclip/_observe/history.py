@@ -15,7 +15,7 @@ _IN_FLIGHT = 256  # copies that may stay on the device; older ones are long comp
 class History:
     """Collects `metrics` and `leaf_norms` from JAX or torch, for pandas and the plots.
 
-    Example:
+    Examples:
         >>> history = funclip.History()
         >>> history.record({"grad_norm": torch.tensor(5.0)})
         >>> history.record({"grad_norm": jnp.array([3.0, 4.0])})  # two steps, as from lax.scan

@@ -36,7 +36,7 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
     `skipped_streak` and `loss_scale`, and a key for each reason to skip: `skipped_nonfinite`,
     `skipped_spike` and `skipped_bad_limit`. Its options add more; see the manual.
 
-    Example:
+    Examples:
         >>> optimizer = optax.chain(funclip.clip_by_global_norm(1.0), optax.adam(1e-3))
         >>> grads = jnp.array([3.0, 4.0])
         >>> _, state = optimizer.update(grads, optimizer.init(grads))

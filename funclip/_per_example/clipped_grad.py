@@ -50,7 +50,7 @@ def clipped_grad(
         reduction: the "mean" or the "sum" of the clipped gradients.
         microbatch_size: work on at most this many examples at a time, to save memory.
 
-    Example:
+    Examples:
         >>> grad_fn = funclip.clipped_grad(lambda w, x: w @ x, 1.0)
         >>> grads, report = grad_fn(jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.2]]))
         >>> print(grads, report.grad_norms)

@@ -30,7 +30,7 @@ def global_norm(
         shard_specs: under `shard_map` or `pmap`, the tree's PartitionSpecs, or a prefix of them.
         float64: accumulate in float64. Otherwise the norm is float32, unless a leaf is wider.
 
-    Example:
+    Examples:
         >>> float(funclip.global_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
         5.0
     """

@@ -29,7 +29,7 @@ def autoclip(
         percentile: from 0 to 100, linearly interpolated.
         window: from 1 to 100,000; None means 1,000. The rest are as for `clip_by_global_norm`.
 
-    Example:
+    Examples:
         >>> clipper = funclip.autoclip()
         >>> _, state = clipper.update(4.0, clipper.init(0.0))
         >>> print(clipper.update(2.0, state)[1].clip_threshold)

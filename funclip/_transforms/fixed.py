@@ -44,7 +44,7 @@ def clip_by_global_norm(
         track_leaves: also keep each leaf's norm.
         float64: accumulate in float64.
 
-    Example:
+    Examples:
         >>> clipper = funclip.clip_by_global_norm(1.0)
         >>> grads = jnp.array([3.0, 4.0])
         >>> updates, state = clipper.update(grads, clipper.init(grads))
@@ -72,7 +72,7 @@ def clip_by_leaf_norm(
     A rule is given the vector of the leaves' norms. The state's `grad_norm` is the whole tree's.
     The other arguments are those of `clip_by_global_norm`.
 
-    Example:
+    Examples:
         >>> clipper = funclip.clip_by_leaf_norm(1.0)
         >>> grads = [jnp.array([3.0, 4.0]), jnp.array([0.5])]
         >>> print(*clipper.update(grads, clipper.init(grads))[0])
@@ -97,7 +97,7 @@ def clip_by_value(
     `norm_type` is the order of the norm that is kept, and that a rule is given. The other
     arguments are those of `clip_by_global_norm`.
 
-    Example:
+    Examples:
         >>> clipper = funclip.clip_by_value(3.5)
         >>> grads = jnp.array([3.0, -4.0])
         >>> updates, state = clipper.update(grads, clipper.init(grads))

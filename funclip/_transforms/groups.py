@@ -52,7 +52,7 @@ def clip_by_group(
         layer_axes: with `shard_specs`, for the clippers that have none of their own. All leaves
             are tracked, or summed in float64, if any clipper asks for it.
 
-    Example:
+    Examples:
         >>> clippers = {"actor": funclip.clip_by_global_norm(1.0), "scale": None}
         >>> clipper = funclip.clip_by_group(clippers, {"w": "actor", "s": "scale"})
         >>> grads = {"w": jnp.array([3.0, 4.0]), "s": jnp.array(448.0)}

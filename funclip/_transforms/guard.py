@@ -51,7 +51,7 @@ def guard(
         track_updates: also keep the 2-norms of the updates and of `params`, which `update` then
             needs. With `track_leaves`, those of each leaf too.
 
-    Example:
+    Examples:
         >>> optimizer = funclip.guard(funclip.clip_by_global_norm(1.0), optax.adam(1e-3))
         >>> grads = jnp.array([jnp.nan, 1.0])
         >>> updates, state = optimizer.update(grads, optimizer.init(grads))

@@ -11,7 +11,7 @@ from funclip._base.trees import PyTree, norm_dtype
 def scale_loss(loss: ArrayLike, opt_state: PyTree) -> Array:
     """The loss, in float32 or wider, times the scale of the `guard` in `opt_state`.
 
-    Example:
+    Examples:
         >>> clipper, scaling = funclip.clip_by_global_norm(1.0), funclip.LossScale(init_scale=8.0)
         >>> state = funclip.guard(clipper, optax.sgd(0.1), loss_scale=scaling).init(jnp.zeros(2))
         >>> print(funclip.scale_loss(0.5, state))

@@ -44,7 +44,7 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
         old_state: as the old optimizer left it. Restore a checkpoint into that optimizer's form.
         new_state: from the new optimizer's `init`.
 
-    Example:
+    Examples:
         >>> params, adam = jnp.ones(2), optax.adam(1e-3)
         >>> old = optax.chain(optax.clip_by_global_norm(1.0), adam)
         >>> _, state = old.update(params, old.init(params))

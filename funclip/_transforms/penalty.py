@@ -39,7 +39,7 @@ def gradient_penalty(
             scale. The penalty is in true units: add it to the loss, and scale the sum.
         shard_specs: as for `global_norm`. Per example, each device averages its own examples.
 
-    Example:
+    Examples:
         >>> print(funclip.gradient_penalty(lambda x: x @ x / 2, jnp.array([3.0, 4.0]), target=1))
         4.0
     """

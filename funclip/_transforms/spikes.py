@@ -27,7 +27,7 @@ def spike_limit(
     one huge spike can't lift. A lasting rise is then skipped until it fills half the window. Exact
     zeros are left out of it.
 
-    Example:
+    Examples:
         >>> clipper = funclip.clip_by_global_norm(1.0)
         >>> optimizer = funclip.guard(clipper, optax.adam(1e-3), skip_above=funclip.spike_limit())
     """

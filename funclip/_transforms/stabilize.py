@@ -47,7 +47,7 @@ def stabilize(
         float64: likewise.
         **guard_options: for `guard`, such as `loss_scale`, `accumulate` and `track_updates`.
 
-    Example:
+    Examples:
         >>> optimizer = funclip.stabilize(optax.adam(1e-3))
         >>> params, grads = jnp.ones(2), jnp.array([3.0, 4.0])
         >>> state = optimizer.init(params)

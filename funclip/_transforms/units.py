@@ -46,7 +46,7 @@ def adaptive_grad_clip(
             In a stacked leaf these count within one layer.
             The other arguments are as for `clip_by_global_norm`.
 
-    Example:
+    Examples:
         >>> clipper, weights = funclip.adaptive_grad_clip(0.5), jnp.array([0.0, 2.0])
         >>> print(clipper.update(jnp.array([3.0, 4.0]), clipper.init(weights), weights)[0])
         [0.6 0.8]
