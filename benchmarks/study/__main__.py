@@ -82,7 +82,12 @@ def report(title: str, results: list[Result]) -> None:
 
     print(f"\n{title}\n")
     rows = [
-        {"Task": x.name, "Best limit": f"{x.limit:.2g}", "Its loss": f"{x.best:.3g}", **cells([x])}
+        {
+            "Task": x.name,
+            "Best limit": f"{float(f'{x.limit:.2g}'):,g}",
+            "Its loss": f"{x.best:.3g}",
+            **cells([x]),
+        }
         for x in results
     ]
     whole = dict.fromkeys(rows[0], "") | {"Task": "**Geometric mean**"} | cells(results)
