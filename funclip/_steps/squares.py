@@ -1,5 +1,6 @@
 """2-norms whose squares neither overflow nor underflow, from one read of the values."""
 
+from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import groupby
 
@@ -39,10 +40,10 @@ def safe_norms(
         values = [x.astype(dtype) for x in arrays]
         if shifts is not None and branch and len(arrays) > BATCH:  # a copy, for fewer kernels
             others = [1 + dim for dim in within]
-            return jnp.sum(jnp.square(jnp.stack(values) * jnp.expand_dims(shifts, others)), others)
+            return jnp.sum(jnp.square(_shifted(jnp.stack(values), shifts, others)), others)
         if shifts is not None:
             pairs = zip(values, jnp.unstack(shifts), strict=True)
-            values = [x * (jnp.expand_dims(s, within) if s.ndim else s) for x, s in pairs]
+            values = [_shifted(x, s, within if s.ndim else ()) for x, s in pairs]
         return jnp.stack([jnp.sum(jnp.square(x), within) for x in values])
 
     plain, exponents = squares(), np.finfo(range_of or dtype).maxexp
@@ -60,6 +61,13 @@ def safe_norms(
         both = lax.optimization_barrier(np.array([[up], [1 / up]], dtype).repeat(len(arrays), 1))
         total = jnp.where(low, squares(both[0]), jnp.where(high, squares(both[1]), plain))
     return jnp.sqrt(total) / shifts
+
+
+def _shifted(x: Array, shift: Array, across: Sequence[int]) -> Array:
+    # If x is a constant, as an unused weight's gradient is, XLA would square x and the shift apart,
+    # to zero times infinity. This bound stands between the products, and changes no square.
+    largest = np.finfo(x.dtype).max
+    return lax.clamp(-largest, x * jnp.expand_dims(shift, across), largest)
 
 
 def float64_norms(runs: list[tuple[list[Array], Layers]], order: Order) -> Array:

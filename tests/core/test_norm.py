@@ -151,3 +151,24 @@ def test_derivative_where_squares_overflow():
 def test_tied_maxima_share_the_derivative():
     slopes = jax.grad(lambda t: funclip.global_norm(t, "inf"))([jnp.array([2.0, 1.0]), -2.0])
     assert_close(slopes, [0.5, 0, -0.5])
+
+
+@pytest.mark.parametrize("value", [0.0, 1e-30, 1e30, np.inf, np.nan])
+@pytest.mark.parametrize("options", [{}, {"layer_axes": 0}, {"norm_type": 3}], ids=str)
+def test_gradients_that_are_constants_of_the_program(value, options):
+    clipper = funclip.clip_by_global_norm(1e-20, **options)
+
+    def clip():
+        grads = [jnp.full(shape, value) for shape in [(2, 50_000), (2, 3)]]
+        return clipper.update(grads, clipper.init(grads))
+
+    (updates, state), count = jax.jit(clip)(), 100_006 ** (1 / options.get("norm_type", 2))
+    assert_close(state.grad_norm, value * count, 2e-6)
+    if np.isfinite(value):
+        assert_close(updates[0][0, 0], min(value, 1e-20 / count), 2e-6)
+
+
+def test_an_unused_weight_leaves_the_norm_finite():
+    params = {"used": jnp.array([3.0, 4.0]), "unused": jnp.ones(100_000)}
+    grad = jax.grad(lambda params: (params["used"] ** 2).sum())
+    assert jax.jit(lambda params: funclip.global_norm(grad(params)))(params) == 10
