@@ -37,6 +37,8 @@ from funclip.bridge._wrapper import OptimizerWrapper
 
 
 class GradientClipping(Enum):
+    """torchrec's kinds of clipping: `NORM` for the global norm, `VALUE`, and `NONE`."""
+
     NORM = "norm"
     VALUE = "value"
     NONE = "none"
@@ -328,6 +330,10 @@ def stabilize(
         >>> optimizer.metrics()["grad_norm"]
         tensor(5.)
     """
+    if isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError("optimizer must be torch's. For optax, use funclip.stabilize.")
+    if isinstance(optimizer, OptimizerWrapper):
+        raise ValueError("The optimizer clips already. Give stabilize the plain one.")
     clipper = stabilizing_clipper(
         max_step, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
     )

@@ -37,5 +37,7 @@ def relative_step(
     moved = gradients.norms(
         EUCLIDEAN, False, scale=(1 if scale is None else scale.to(device)) / each
     )
-    weights = [None if p.is_meta else plain(p) for p in gradients.parameters]
+    weights = [
+        plain(p) if p.requires_grad and not p.is_meta else None for p in gradients.parameters
+    ]
     return (total(moved) / total(gradients.norms(EUCLIDEAN, False, of=weights)).clamp(min=1))[None]

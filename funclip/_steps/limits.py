@@ -39,7 +39,7 @@ class ReportedRule(TrustedRule):
     """As `skip_above`, it has its limit kept. The states of older rules have no room for that."""
 
 
-class StepRule(TrustedRule):
+class StepRule(Rule):
     """It is given `relative_step`: the share of their norm by which the weights would move."""
 
 

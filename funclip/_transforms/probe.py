@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from funclip._base.equations import bind, read
 from funclip._base.order import EUCLIDEAN
 from funclip._base.trees import PyTree
-from funclip._steps.combine import tree_norms
+from funclip._steps.combine import local_norm, tree_norms
 from funclip._steps.layout import Layout
 
 # Beside a gradient this much larger, old momentum and weight decay vanish, and so does the step of
@@ -33,10 +33,11 @@ def relative_step(
     )
     steps = layout.leaves.find_in(_without_effects(lambda: update(magnified)), "stabilize")
     moved, held = (
-        tree_norms(layout.holding(lax.stop_gradient(x)), EUCLIDEAN, float64).total
+        tree_norms(layout.holding(lax.stop_gradient(x)), EUCLIDEAN, float64)
         for x in (steps, weights)
     )
-    return moved / _MAGNIFICATION / jnp.maximum(held, 1)  # weights that are zero may move too
+    room = local_norm([jnp.where(moved.parts == 0, 0, held.parts)])  # frozen weights give none
+    return moved.total / _MAGNIFICATION / jnp.maximum(room, 1)  # weights that are zero may move too
 
 
 def _without_effects(function: Callable[[], PyTree]) -> PyTree:

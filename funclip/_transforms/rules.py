@@ -45,9 +45,9 @@ def stabilizing_rule(max_step: ArrayLike | None) -> Rule:
         )
         if max_step is not None:
             step = extra["relative_step"].astype(norm.dtype)
-            # A NaN comes of an overflow, and so counts as an endless step.
-            bound = norm * (max_step / jnp.where(step > 0, step, jnp.inf))
-            limit = jnp.where(step == 0, limit, jnp.minimum(limit, bound))
+            bound = jnp.minimum(limit, norm * (max_step / jnp.where(step > 0, step, 1)))
+            # If the trial overflowed, a NaN limit skips the step. Zero would stall the run unseen.
+            limit = jnp.where(step == 0, limit, jnp.where(jnp.isfinite(step), bound, jnp.nan))
         return limit, moved
 
     return (TrustedRule if max_step is None else StepRule)(median.init, update)

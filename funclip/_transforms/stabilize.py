@@ -39,7 +39,7 @@ def stabilize(
     To find the third, `optimizer.update` is tried on each step, so `update` needs `params`.
 
     Args:
-        optimizer: any optax transformation.
+        optimizer: the whole optimizer, with its learning rate and without a clipper.
         max_step: None drops the third limit, and what it costs. That loses nothing under Adam.
         layer_axes: as for `clip_by_global_norm`.
         shard_specs: likewise.

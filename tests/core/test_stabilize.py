@@ -79,10 +79,11 @@ def test_loss_scaling_and_accumulation_leave_the_limits_as_they_are(dtype):
     assert_close([x[1::2] for x in found], run(funclip.stabilize(inner), grads), 1e-5)
 
 
-def test_a_gradient_that_overflows_the_trial_moves_nothing():
-    limits, weights = run_sgd(jnp.full((1, 4), 1e36), START, 0.1)
-    assert limits[0] == 0
-    assert_close(weights[0], START, 0)
+def test_a_gradient_that_overflows_the_trial_is_skipped():
+    optimizer = funclip.stabilize(optax.sgd(0.1))
+    updates, state = jax.jit(optimizer.update)(jnp.full(4, 1e36), optimizer.init(START), START)
+    assert funclip.metrics(state)["skipped_bad_limit"] == 1
+    assert not updates.any()
 
 
 def test_the_trial_logs_nothing():
@@ -120,3 +121,28 @@ def test_refusals():
             funclip.stabilize(optax.sgd(0.1), max_step=bad)
     with pytest.raises(ValueError, match="optimizer must be an optax transformation"):
         funclip.stabilize(optax.sgd)
+
+
+@pytest.mark.usefixtures("x64", "strict")
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
+def test_other_dtypes_and_leaves_under_the_debug_flags(dtype):
+    params = {"w": jnp.array([6.0, 8.0], dtype), "frozen": None, "empty": jnp.zeros(0, dtype)}
+    optimizer = funclip.stabilize(optax.sgd(10.0), float64=True, track_leaves=True)
+    with jax.debug_nans(True), jax.debug_infs(True):
+        _, state = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
+        _, state = optimizer.update(params, state, params)
+    assert_close(state.clip_state.clip_threshold, 0.005)
+
+
+def test_its_state_has_a_released_form():
+    inner = optax.adam(0.1)
+    released = funclip.guard(funclip.autoclip(window=32), inner)
+    ours, theirs = (jax.eval_shape(x.init, START) for x in (funclip.stabilize(inner), released))
+    assert ours == theirs
+
+
+def test_frozen_weights_do_not_count():
+    inner = optax.partition({0: optax.sgd(10.0), 1: optax.set_to_zero()}, [0, 1])
+    params, optimizer = [START, jnp.ones(100_000)], funclip.stabilize(inner)
+    updates, _ = jax.jit(optimizer.update)(params, optimizer.init(params), params)
+    assert_close(updates[0], -0.005 * START, 1e-5)

@@ -115,3 +115,16 @@ def test_every_state_resumes_exactly_from_orbax(tmp_path, name):
     for size in (1.0, 3.0, 2.0):
         _, state = step(state, size)
     assert_same_bits(step(through_orbax(state, start, tmp_path), 9.0), step(state, 9.0))
+
+
+def test_stabilize_under_nnx_and_equinox():
+    nnx, eqx, tx = need("flax.nnx"), need("equinox"), funclip.stabilize(optax.sgd(100.0))
+    model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    room, wrapper = true_norm(nnx.state(model)), nnx.Optimizer(model, tx, wrt=nnx.Param)
+    wrapper.update(model, nnx.grad(lambda m: m(X).sum())(model))
+    assert_close(funclip.metrics(wrapper)["clip_threshold"], 0.005 * room / 100, 1e-5)
+
+    model = eqx.nn.MLP(3, 1, 8, 1, key=jax.random.key(0))
+    params = eqx.filter(model, eqx.is_inexact_array)
+    _, state = tx.update(eqx.filter_grad(lambda m: m(X[1]).sum())(model), tx.init(params), model)
+    assert_close(state.clip_state.clip_threshold, 0.005 * true_norm(params) / 100, 1e-5)

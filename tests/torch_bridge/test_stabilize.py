@@ -2,6 +2,7 @@ import io
 import pickle
 
 import numpy as np
+import optax
 import pytest
 import torch
 from oracles import assert_close, rough_gradients, stabilized_sgd
@@ -69,3 +70,17 @@ def test_it_resumes_and_pickles():
         step(optimizer, [1.0, 2, 3, 4])
     limits = [optimizer.metrics()["clip_threshold"] for optimizer in copies]
     assert_close(limits[1:], limits[:1] * 2, 0)
+
+
+def test_frozen_weights_do_not_count():
+    weight = torch.tensor(START, requires_grad=True)
+    weight.grad = weight.detach().clone()
+    bridge.stabilize(torch.optim.SGD([weight, torch.ones(1000)], 10.0)).step()
+    assert_close(weight, 0.995 * np.array(START))
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match=r"For optax, use funclip\.stabilize"):
+        bridge.stabilize(optax.sgd(0.1))
+    with pytest.raises(ValueError, match="clips already"):
+        bridge.stabilize(stabilized(torch.optim.SGD, (1.0, 1.0)))

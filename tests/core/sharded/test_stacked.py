@@ -121,3 +121,21 @@ def test_migration_keeps_or_finds_the_sharding():
     for before, after in ((old, tx.init(PARAMS)), (jax.device_get(old), tx.init(params))):
         moments = funclip.migrate_state(before, after).inner_state[0].mu
         assert all(moments[k].sharding == params[k].sharding for k in SPECS)
+
+
+def test_stabilize_bounds_the_step_of_the_whole_model():
+    def step(wrap, *trees, **options):
+        tx = funclip.stabilize(optax.sgd(10.0, 0.9), layer_axes=AXES, **options)
+
+        def update(grads, params):
+            return tx.update(grads, tx.init(params), params)[0]
+
+        return jax.jit(wrap(update))(*trees)
+
+    expected = optax.tree.scale(-0.005 * optax.tree.norm(PARAMS) / optax.tree.norm(GRADS), GRADS)
+    specs = {"in_specs": (SPECS, SPECS), "out_specs": SPECS}
+    by_shard = jax.shard_map(mesh=mesh_of(), **specs)
+    assert_close(step(by_shard, GRADS, PARAMS, shard_specs=SPECS), expected, 1e-5)
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        found = step(lambda f: f, placed(GRADS, mesh), placed(PARAMS, mesh))
+    assert_close(found, expected, 1e-5)
