@@ -27,7 +27,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 collect_ignore = [] if importlib.util.find_spec("torch") else ["torch_bridge"]
-if "TPU_SKIP_MDS_QUERY" not in os.environ:
+if "FUNCLIP_TEST_TARGETS" not in os.environ:
     collect_ignore.append("targets")  # benchmarks/targets/run.sh runs these
 if jax.device_count() < 4:
     collect_ignore.append("core/sharded")  # test_sharded.py runs these on four devices

@@ -11,7 +11,7 @@ if [ ! -x .venv-targets/bin/pytest ]; then
     .venv-targets/bin/pip install --quiet --no-compile -e . -r benchmarks/targets/requirements.txt
 fi
 
-export PYTHONPATH=benchmarks JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2
+export PYTHONPATH=benchmarks JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 FUNCLIP_TEST_TARGETS=1
 export TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-8 TPU_WORKER_HOSTNAMES=localhost
 export TPU_LOG_DIR=disabled
 # With a network, libtpu would ask it for a cloud machine's metadata.

@@ -35,7 +35,8 @@ def once(tx, grads=GRADS, params=PARAMS):
 def test_the_catalog_lists_every_clipper():
     functions = [f for f in map(vars(funclip).get, funclip.__all__) if inspect.isfunction(f)]
     clippers = {f for f in functions if "track_leaves" in inspect.signature(f).parameters}
-    assert clippers == {factory for factory, _ in CLIPPERS.values()} | {funclip.clip_by_group}
+    wrappers = {funclip.clip_by_group, funclip.stabilize}  # each has a test file of its own
+    assert clippers == {factory for factory, _ in CLIPPERS.values()} | wrappers
 
 
 def test_it_clips_and_keeps_the_unclipped_norm(clipper, strict):
