@@ -65,9 +65,10 @@ def safe_norms(
 
 def _shifted(x: Array, shift: Array, across: Sequence[int]) -> Array:
     # If x is a constant, as an unused weight's gradient is, XLA would square x and the shift apart,
-    # to zero times infinity. This bound stands between the products, and changes no square.
-    largest = np.finfo(x.dtype).max
-    return lax.clamp(-largest, x * jnp.expand_dims(shift, across), largest)
+    # to zero times infinity. A zero that it can't see keeps the products apart. A clamp would too,
+    # but the CPU then holds a copy of x.
+    shift = jnp.expand_dims(shift, across)
+    return x * shift + (shift - shift)
 
 
 def float64_norms(runs: list[tuple[list[Array], Layers]], order: Order) -> Array:
