@@ -9,7 +9,15 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+QUICK = {
+    "core": ["clippers", "metrics", "observing", "embedding"],
+    "torch_bridge": ["functional", "optimizer", "stabilize", "saved_states"],
+}
+
 os.environ["MPLBACKEND"] = "agg"
+# XLA splits a program to compile it on many cores. For small ones that only costs time.
+flags = os.environ.get("XLA_FLAGS", "")
+os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}"
 
 # Many tests compile the same small programs. JAX locks no file, so processes don't share.
 jax.config.update("jax_compilation_cache_dir", cache := tempfile.mkdtemp())
@@ -31,6 +39,15 @@ if "FUNCLIP_TEST_TARGETS" not in os.environ:
     collect_ignore.append("targets")  # benchmarks/targets/run.sh runs these
 if jax.device_count() < 4:
     collect_ignore.append("core/sharded")  # test_sharded.py runs these on four devices
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start the few longest tests last
+
+
+def pytest_itemcollected(item):
+    if item.path.stem.removeprefix("test_") in QUICK.get(item.path.parent.name, []):
+        item.add_marker("quick")
 
 
 @pytest.fixture(autouse=True)

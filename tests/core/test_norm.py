@@ -172,3 +172,9 @@ def test_an_unused_weight_leaves_the_norm_finite():
     params = {"used": jnp.array([3.0, 4.0]), "unused": jnp.ones(100_000)}
     grad = jax.grad(lambda params: (params["used"] ** 2).sum())
     assert jax.jit(lambda params: funclip.global_norm(grad(params)))(params) == 10
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_one_nan_in_a_large_leaf_reaches_the_norm(dtype):
+    """The CPU's fused sums drop a NaN that meets a maximum on its way."""
+    assert np.isnan(funclip.global_norm(jnp.ones((512, 512), dtype).at[77, 13].set(np.nan)))
