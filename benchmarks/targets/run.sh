@@ -9,6 +9,9 @@ cd "$(dirname "$0")/../.."
 if [ ! -x .venv-targets/bin/pytest ]; then
     python3 -m venv .venv-targets
     .venv-targets/bin/pip install --quiet --no-compile -e . -r benchmarks/targets/requirements.txt
+    # Not every package index serves libtpu, and the H100 doesn't need it.
+    .venv-targets/bin/pip install --quiet --no-compile -c benchmarks/targets/requirements.txt "jax[tpu]" ||
+        echo "libtpu could not be installed, so NOTHING IS COMPILED FOR A TPU." >&2
 fi
 
 export PYTHONPATH=benchmarks JAX_PLATFORMS=cpu TF_CPP_MIN_LOG_LEVEL=2 FUNCLIP_TEST_TARGETS=1

@@ -1,5 +1,6 @@
 """What XLA makes of a step for eight H100s or TPUs. Run by `benchmarks/targets/run.sh`."""
 
+import importlib.util
 import math
 
 import jax
@@ -21,6 +22,8 @@ jax.config.update("jax_enable_compilation_cache", False)  # nothing loads withou
 
 @pytest.fixture(params=TARGETS)
 def target(request):
+    if request.param != "H100" and not importlib.util.find_spec("libtpu"):
+        pytest.skip("compiling for a TPU needs libtpu")
     return request.param
 
 
@@ -93,7 +96,7 @@ def test_each_fault_is_found(target):
     assert "copy" in faults(optax.chain(stored, optax.scale_by_rms()), target)
 
 
-@pytest.mark.parametrize("target", ["TPU v5e"])  # for a GPU that isn't there, JAX refuses it
+@pytest.mark.parametrize("target", ["TPU v5e"], indirect=True)  # JAX refuses it for an absent GPU
 def test_logging_is_found(target):
     clipper = funclip.clip_by_global_norm(1.0)
 
