@@ -79,9 +79,11 @@ def test_bfloat16_takes_one_all_reduce_for_all_leaves():
     grads = [jnp.ones((8, n), jnp.bfloat16, device=rows) for n in (1, 2, 3, 1, 2, 3)]
     clipper = make("global")
     text = jax.jit(clipper.update).lower(grads, clipper.init(grads)).compile().as_text()
-    # Each rescue of sums that overflow has its own, in a branch that is rarely taken.
-    usual = [x for x in re.findall(r" all-reduce\(.*", text) if x.count("/cond/") <= 3]
-    assert len(usual) == 1, usual
+    # Each rescue of sums that overflow has its own, in a deeper branch that is rarely taken.
+    entry = text[text.index("\nENTRY") :]
+    branches = ", ".join(re.findall(r"branch_computations={(.*?)}", entry)).split(", ")
+    usual = [entry] + [x for x in text.split("\n\n") if x.partition(" ")[0] in branches]
+    assert sum(x.count(" all-reduce(") for x in usual) == 1
 
 
 @pytest.mark.parametrize("manual", [False, True])
