@@ -14,56 +14,48 @@ from tables import print_table
 
 import funclip
 from funclip import bridge
-from study import finetune
-from study.tasks import FOR_DESIGN, SET_ASIDE, Task
+from study import finetune, tasks
 
-SEEDS, GRID = np.arange(8), 10 ** np.arange(-2, 1.6, 0.5)  # the limits, times the loss's scale
-PRESETS = {
-    "autoclip": funclip.autoclip(),
-    "zclip": funclip.zclip(),
-    "adagc": funclip.adagc(),
-    "fixed 1": funclip.clip_by_global_norm(1.0),
-    "no limit": funclip.clip_by_global_norm(np.inf),
-}
-METHODS = ["stabilize", *PRESETS]
+SEEDS, GRID = np.arange(16), [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, np.inf]
+REAL_SEEDS, REAL_GRID = range(3), [0.1, 0.3, 1.0, 3.0, np.inf]
+PRESETS = {"zclip": funclip.zclip(), "autoclip": funclip.autoclip()}
+METHODS = ["stabilize", "best limit", "no limit", *PRESETS]
 
 
 class Result:
-    """Each method's held-out losses, one a seed, against those of the best limit of a grid."""
+    """Each method's losses, one a seed, against those under a limit of 1."""
 
     def __init__(self, name: str, losses: dict[str, Any], grid: dict[float, Any]) -> None:
-        grid = grid | {np.inf: losses["no limit"]}
         self.name, self.limit = name, min(grid, key=lambda limit: np.log(grid[limit]).mean())
-        self.best = stats.gmean(grid[self.limit])
-        self.log_ratios = {
-            k: np.log(np.array(x, float) / np.array(grid[self.limit])) for k, x in losses.items()
-        }
+        self.baseline = stats.gmean(grid[1.0])
+        losses = losses | {"best limit": grid[self.limit], "no limit": grid[np.inf]}
+        self.log_ratios = {k: np.log(x) - np.log(grid[1.0]) for k, x in losses.items()}
 
 
-def small(task: Task) -> Result:
+def small(task: tasks.Task) -> Result:
     def fixed(limit: jax.Array, seed: jax.Array) -> jax.Array:
         return task.train(partial(funclip.guard, funclip.clip_by_global_norm(limit)), seed)
 
-    def run(method: Callable[[Any], Any]) -> Any:
+    def run(method: tasks.Method) -> Any:
         return jax.jit(jax.vmap(partial(task.train, method)))(SEEDS)
 
-    limits = np.array([*GRID * task.scale, 1.0, np.inf])
-    *grid, one, none = jax.jit(jax.vmap(jax.vmap(fixed, (None, 0)), (0, None)))(limits, SEEDS)
-    losses = {"stabilize": run(funclip.stabilize), "fixed 1": one, "no limit": none}
-    losses |= {k: run(partial(funclip.guard, x)) for k, x in PRESETS.items() if k not in losses}
-    return Result(task.name, losses, dict(zip(limits, grid, strict=False)))
+    limits = sorted({*GRID, *(x * task.scale for x in GRID)})
+    grid = jax.jit(jax.vmap(jax.vmap(fixed, (None, 0)), (0, None)))(np.array(limits), SEEDS)
+    methods = {k: partial(funclip.guard, x) for k, x in PRESETS.items()}
+    losses = {k: run(x) for k, x in {"stabilize": funclip.stabilize, **methods}.items()}
+    return Result(task.name, losses, dict(zip(limits, grid, strict=True)))
 
 
-def pretrained() -> Result:
+def pretrained(task: finetune.FineTune) -> Result:
     def run(wrap: finetune.Wrap) -> list[float]:
-        return [finetune.train(wrap, seed) for seed in range(3)]
+        return [task.train(wrap, seed) for seed in REAL_SEEDS]
 
     def clipped(clipper: Any) -> list[float]:
         return run(partial(bridge.GradientClippingOptimizer, clipping=clipper, skip_nonfinite=True))
 
     losses = {"stabilize": run(bridge.stabilize)} | {k: clipped(x) for k, x in PRESETS.items()}
-    grid = {limit: clipped(funclip.clip_by_global_norm(limit)) for limit in (0.1, 10.0, 30.0)}
-    return Result(finetune.NAME, losses, grid | {1.0: losses["fixed 1"]})
+    grid = {limit: clipped(funclip.clip_by_global_norm(limit)) for limit in REAL_GRID}
+    return Result(task.name, losses, grid)
 
 
 def estimate(results: list[Result], method: str) -> np.ndarray:
@@ -76,46 +68,50 @@ def estimate(results: list[Result], method: str) -> np.ndarray:
     return np.exp([mean, mean - margin, mean + margin])
 
 
-def report(title: str, results: list[Result]) -> None:
+def report(title: str, results: list[Result], averaged: bool = True) -> None:
     def cells(group: list[Result]) -> dict[str, str]:
-        return {m: "{:.2f} ({:.2f}-{:.2f})".format(*estimate(group, m)) for m in METHODS}
+        found = {m: f"{estimate(group, m)[0]:.2f}" for m in METHODS}
+        return found | {"stabilize": "{:.2f} ({:.2f}-{:.2f})".format(*estimate(group, "stabilize"))}
 
     print(f"\n{title}\n")
     rows = [
-        {
-            "Task": x.name,
-            "Best limit": f"{float(f'{x.limit:.2g}'):,g}",
-            "Its loss": f"{x.best:.3g}",
-            **cells([x]),
-        }
+        {"Task": x.name, "Loss at 1": f"{x.baseline:.3g}", **cells([x]), "Best": f"{x.limit:g}"}
         for x in results
     ]
     whole = dict.fromkeys(rows[0], "") | {"Task": "**Geometric mean**"} | cells(results)
-    print_table([*rows, whole])
+    print_table([*rows, whole] if averaged else rows)
 
 
 def plot(results: list[Result], path: Path) -> None:
-    figure, ax = plt.subplots(figsize=(9, 5.5), layout="constrained")
+    figure, ax = plt.subplots(figsize=(9, 6), layout="constrained")
     for i, method in enumerate(METHODS):
         ratios = [estimate([x], method)[0] for x in results]
         style: Any = {"color": "black", "s": 60} if i == 0 else {"s": 25}
-        ax.scatter(ratios, np.arange(len(results)) + 0.1 * (i - 2.5), marker="o^vsDx"[i], **style)
+        ax.scatter(ratios, np.arange(len(results)) + 0.15 * (i - 2), marker="o^xsD"[i], **style)
     figure.legend(METHODS, loc="outside lower center", ncols=len(METHODS))
     ax.axvline(1, color="gray", zorder=0)
-    ax.set(xscale="log", xlabel="held-out loss, over that of the best fixed limit")
+    ax.set(xscale="log", xlabel="loss, over that under a limit of 1")
     ax.set(title="The tasks set aside", ylim=(len(results) - 0.5, -0.5))
-    ax.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    ax.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
     ax.set_yticks(range(len(results)), [x.name for x in results])
     ax.hlines(np.arange(len(results)) + 0.5, 0, 1, "0.9", transform=ax.get_yaxis_transform())
     figure.savefig(path, dpi=100)
 
 
+def for_design() -> None:
+    results = [*map(small, tasks.FOR_DESIGN), *map(pretrained, finetune.FOR_DESIGN)]
+    report("Used for the design", results)
+    report("Losses of other sizes", list(map(small, tasks.OTHER_SCALES)), averaged=False)
+
+
+def set_aside() -> None:
+    results = [*map(small, tasks.SET_ASIDE), *map(pretrained, finetune.SET_ASIDE)]
+    report("Set aside", results)
+    plot(results, Path(__file__).parents[2] / "docs" / "study.png")
+
+
 if __name__ == "__main__":
+    halves: dict[str, Callable[[], None]] = {"design": for_design, "set-aside": set_aside}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--design", action="store_true", help="leave out the tasks set aside")
-    is_designing = parser.parse_args().design
-    report("Used for the design", list(map(small, FOR_DESIGN)))
-    if not is_designing:
-        results = [*map(small, SET_ASIDE), pretrained()]
-        report("Set aside", results)
-        plot(results, Path(__file__).parents[2] / "docs" / "study.png")
+    parser.add_argument("half", choices=halves)
+    halves[parser.parse_args().half]()

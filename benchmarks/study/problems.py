@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, random
+from sklearn.datasets import load_digits
 
 FEATURES, WIDTH, CLASSES, CHARACTERS = 16, 32, 10, 96
 _TEXT = np.frombuffer(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore"), "u1")
@@ -22,13 +23,13 @@ class Problem(NamedTuple):
     loss: Callable[[Any, Array, int, bool], Array]
 
 
-def _matrices(key: Array, **shapes: tuple[int, int]) -> dict[str, Array]:
+def matrices(key: Array, **shapes: tuple[int, int]) -> dict[str, Array]:
     pairs = zip(shapes.items(), random.split(key, len(shapes)), strict=True)
     return {name: random.normal(k, shape) / np.sqrt(shape[0]) for (name, shape), k in pairs}
 
 
 def _mlp_init(key: Array, outputs: int, zero_head: bool = False) -> dict[str, Array]:
-    params = _matrices(key, first=(FEATURES, WIDTH), second=(WIDTH, WIDTH), head=(WIDTH, outputs))
+    params = matrices(key, first=(FEATURES, WIDTH), second=(WIDTH, WIDTH), head=(WIDTH, outputs))
     head = params["head"] * (not zero_head)
     return params | {"head": head, "bias": jnp.zeros(WIDTH), "head_bias": jnp.zeros(outputs)}
 
@@ -39,7 +40,7 @@ def _mlp(params: Any, x: Array) -> Array:
 
 
 def _teacher(x: Array, outputs: int) -> Array:
-    weights = _matrices(random.key(1234), first=(FEATURES, 8), head=(8, outputs))
+    weights = matrices(random.key(1234), first=(FEATURES, 8), head=(8, outputs))
     return 1.6 * jnp.tanh(x @ weights["first"]) @ weights["head"]
 
 
@@ -88,7 +89,7 @@ def linear() -> Problem:
 
 
 def _rnn_init(key: Array, inputs: int, outputs: int, gain: float, noise: float) -> Any:
-    params = _matrices(key, inputs=(inputs, WIDTH), loop=(WIDTH, WIDTH), head=(WIDTH, outputs))
+    params = matrices(key, inputs=(inputs, WIDTH), loop=(WIDTH, WIDTH), head=(WIDTH, outputs))
     loop = gain * jnp.eye(WIDTH) + noise * params["loop"]
     return params | {"inputs": 0.3 * params["inputs"], "loop": loop, "bias": jnp.zeros(WIDTH)}
 
@@ -137,7 +138,7 @@ def transformer(length: int = 12) -> Problem:
     def init(key: Array) -> Any:
         w = WIDTH
         ends = {"tokens": (CHARACTERS, w), "positions": (length, w), "head": (w, CHARACTERS)}
-        return _matrices(key, qkv=(w, 3 * w), out=(w, w), up=(w, 2 * w), down=(2 * w, w), **ends)
+        return matrices(key, qkv=(w, 3 * w), out=(w, w), up=(w, 2 * w), down=(2 * w, w), **ends)
 
     def loss(params: Any, key: Array, size: int, training: bool) -> Array:
         text = _text(key, size, length, training)
@@ -149,3 +150,90 @@ def transformer(length: int = 12) -> Problem:
         return cross_entropy(x @ params["head"], text[:, 1:]).mean()
 
     return Problem(init, loss)
+
+
+def fresh_head(features: int, size: float) -> Problem:
+    """A small linear layer that starts at zero, over fixed features whose norm is about `size`."""
+
+    def loss(params: Any, key: Array, count: int, training: bool) -> Array:
+        x = random.normal(key, (count, FEATURES))
+        fixed = matrices(random.key(99), w=(FEATURES, features))["w"]
+        logits = jnp.tanh(x @ fixed) * (1.6 * size / features**0.5) @ params["head"]
+        return cross_entropy(logits + params["bias"], _teacher(x, CLASSES).argmax(1)).mean()
+
+    shapes = {"head": (features, CLASSES), "bias": (CLASSES,)}
+    return Problem(lambda _: {name: jnp.zeros(shape) for name, shape in shapes.items()}, loss)
+
+
+def gaussian(noise: float) -> Problem:
+    """An MLP predicts a mean and a variance. As that shrinks, the norms grow without a bound."""
+
+    def loss(params: Any, key: Array, size: int, training: bool) -> Array:
+        keys = random.split(key)
+        x = random.normal(keys[0], (size, FEATURES))
+        mean, log_variance = jnp.split(_mlp(params, x), 2, axis=1)
+        errors = (mean - _teacher(x, 2) - noise * random.normal(keys[1], (size, 2))) ** 2
+        return jnp.mean(errors * jnp.exp(-log_variance) + log_variance if training else errors)
+
+    return Problem(lambda key: _mlp_init(key, 4), loss)
+
+
+def counts() -> Problem:
+    """Poisson regression, whose exponential now and then gives a huge gradient."""
+
+    def loss(params: Any, key: Array, size: int, training: bool) -> Array:
+        keys = random.split(key)
+        x = random.normal(keys[0], (size, FEATURES))
+        truth, guess = 1 + _teacher(x, 4), _mlp(params, x)
+        if training:
+            return jnp.mean(jnp.exp(guess) - random.poisson(keys[1], jnp.exp(truth)) * guess)
+        return jnp.mean(jnp.exp(guess) - jnp.exp(truth) * (1 + guess - truth))  # the divergence
+
+    return Problem(lambda key: _mlp_init(key, 4), loss)
+
+
+def _digits(key: Array, size: int, training: bool) -> tuple[Array, Array]:
+    """Of Alpaydin and Kaynak's handwritten digits (UCI, 1998), every fifth is held out."""
+    images, labels = load_digits(return_X_y=True)
+    rows = random.choice(key, np.flatnonzero((np.arange(len(labels)) % 5 > 0) == training), (size,))
+    return jnp.asarray(images / 16)[rows], jnp.asarray(labels)[rows]
+
+
+def digits_by_row() -> Problem:
+    """A ReLU RNN reads a digit two pixels at a time."""
+
+    def loss(params: Any, key: Array, size: int, training: bool) -> Array:
+        images, labels = _digits(key, size, training)
+        hidden = _rnn(params, images.reshape(size, 32, 2).swapaxes(0, 1) @ params["inputs"])
+        return cross_entropy(hidden[-1] @ params["head"], labels).mean()
+
+    return Problem(lambda key: _rnn_init(key, 2, CLASSES, 0.95, 0.1), loss)
+
+
+def autoencoder() -> Problem:
+    """A variational autoencoder of digits. Its loss is a sum over pixels, as that of most is."""
+
+    def loss(params: Any, key: Array, size: int, training: bool) -> Array:
+        keys = random.split(key)
+        images, _ = _digits(keys[0], size, training)
+        mean, log_variance = jnp.split(jax.nn.relu(images @ params["read"]) @ params["code"], 2, 1)
+        code = mean + jnp.exp(log_variance / 2) * random.normal(keys[1], mean.shape)
+        errors = (jax.nn.relu(code @ params["decode"]) @ params["draw"] - images) ** 2
+        prior = (mean**2 + jnp.exp(log_variance) - log_variance - 1) / 2
+        return jnp.mean(10 * errors.sum(1) + prior.sum(1))
+
+    shapes = {"read": (64, WIDTH), "code": (WIDTH, 16), "decode": (8, WIDTH), "draw": (WIDTH, 64)}
+    return Problem(lambda key: matrices(key, **shapes), loss)
+
+
+def ratings(users: int = 100) -> Problem:
+    """Matrix factorization, from embeddings that start small. The first norms are the smallest."""
+
+    def loss(params: Any, key: Array, size: int, training: bool) -> Array:
+        keys = random.split(key)
+        user, item = random.randint(keys[0], (2, 4 * size), 0, users)
+        tastes = random.normal(random.key(1234), (2, users, 4))
+        y = (tastes[0, user] * tastes[1, item]).sum(1) + 0.5 * random.normal(keys[1], user.shape)
+        return jnp.mean(((params["users"][user] * params["items"][item]).sum(1) - y) ** 2)
+
+    return Problem(lambda key: matrices(key, users=(users, 8), items=(users, 8)), loss)
