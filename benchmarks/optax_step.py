@@ -59,19 +59,23 @@ def gradients(dtype: Any, device: str) -> list[jax.Array]:
 
 def guard(device: str) -> Iterator[Row]:
     """guard and stabilize against optax.apply_if_finite around a global clip."""
-    grads, adamw, sgd = gradients(jnp.float32, device), optax.adamw(1e-3), optax.sgd(1e-3, 0.9)
+    grads, clipper = gradients(jnp.float32, device), optax.clip_by_global_norm(1.0)
     cases = {
-        "guard, AdamW": (funclip.guard(funclip.clip_by_global_norm(1.0), adamw), adamw),
-        "stabilize, AdamW": (funclip.stabilize(adamw), adamw),
-        "stabilize, AdamW, max_step=None": (funclip.stabilize(adamw, max_step=None), adamw),
-        "stabilize, SGD": (funclip.stabilize(sgd), sgd),
+        "AdamW": (optax.adamw(1e-3), grads),
+        "Muon, one layer": (optax.contrib.muon(1e-3), grads[2:14]),
+        "SGD": (optax.sgd(1e-3, 0.9), grads),
     }
-    for work, (optimizer, inner) in cases.items():
-        theirs = optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), inner), 100)
-        ours, peer = Step(optimizer, grads), Step(theirs, grads)
-        times = in_turn({"ours": ours, "peer": peer})
-        scratch = {"Temporaries (peer)": f"{ours.temporaries:.0%} ({peer.temporaries:.0%})"}
-        yield versus(work, times["ours"], times["peer"]) | scratch
+    for work, (inner, tree) in cases.items():
+        optimizers = {
+            "guard": funclip.guard(funclip.clip_by_global_norm(1.0), inner),
+            "stabilize": funclip.stabilize(inner),
+            "max_step=None": funclip.stabilize(inner, max_step=None),
+            "optax": optax.apply_if_finite(optax.chain(clipper, inner), 100),
+        }
+        steps = {name: Step(optimizer, tree) for name, optimizer in optimizers.items()}
+        times = in_turn(steps)
+        cells = {k: f"{times[k]:.1f} ms, {x.temporaries:.0%}" for k, x in steps.items()}
+        yield {"Optimizer": work} | cells
 
 
 def pretraining(device: str) -> Iterator[Row]:

@@ -16,31 +16,33 @@ from jax.sharding import PartitionSpec
 from torch import Tensor, nn
 
 from funclip._base.order import EUCLIDEAN
-from funclip._base.states import AnyGuardState, ClipState, groups_of, states_of
+from funclip._base.states import AnyGuardState, ClipState, NormWindow, groups_of, states_of
 from funclip._base.trees import PyTree
 from funclip._observe.blame import leaf_norms
 from funclip._observe.metrics import metrics, skip_metrics, state_metrics
-from funclip._steps.limits import StepRule
+from funclip._steps.limits import PreviewRule, StepRule
 from funclip._steps.policy import State
 from funclip._transforms.clipper import Recipe, Transformation
 from funclip._transforms.fixed import clip_by_global_norm
 from funclip._transforms.groups import GroupRecipe
+from funclip._transforms.moving_in import is_fresh, moved_in
 from funclip._transforms.units import Units
 from funclip.bridge import _checkpoint
 from funclip.bridge._fused import Fused
 from funclip.bridge._general import General
-from funclip.bridge._memory.crossing import as_tensor, running_on, to_torch
+from funclip.bridge._memory.crossing import Vector, as_tensor, running_on, to_torch
 from funclip.bridge._memory.gradients import Gradients, home_device, is_wide
+from funclip.bridge._moments import usual_norm
 from funclip.bridge._operators import check_not_traced
 from funclip.bridge._parameters import optimizer_parameters
 from funclip.bridge._parts import entries_for_parts, find_parts
+from funclip.bridge._preview import preview_vectors
 from funclip.bridge._ranks.agreement import Plan, agree
 from funclip.bridge._ranks.gradients import gather
 from funclip.bridge._ranks.loss import mean_loss
 from funclip.bridge._report import log_step
 from funclip.bridge._runner import Runner, measure_only
 from funclip.bridge._settings import Settings
-from funclip.bridge._sgd import relative_step
 from funclip.bridge._within import ByGroup, ByUnit, ByValue
 
 
@@ -85,6 +87,7 @@ class Binding:
             return policy.init_judging(recipe.init_parts(positions, labels, dtype))
 
         self._step: int | None = None
+        self._may_move_in, self._is_old_run = True, False
         with running_on(self.device, self.wide) as place:
             self.state = jax.device_put(jax.jit(init)(), place)
 
@@ -205,7 +208,7 @@ class Binding:
         found_inf: Tensor | None = None,
         ignore_zero: bool = False,
         loss: Any = None,
-        param_groups: Sequence[Mapping[str, Any]] = (),
+        stepper: Any = None,
     ) -> tuple[Tensor, bool]:
         """The unscaled norm, and whether to step. `scale` and `found_inf` are a GradScaler's.
 
@@ -226,11 +229,15 @@ class Binding:
             raise ValueError("float16 gradients can't be unscaled: keep the weights in float32.")
         plan = self.agreed_plan()
         gradients.stages = plan.counts()  # the other stages may only now be known
-        extra, is_pipelined = [], settings.groups.pipeline is not None
+        extra: list[Vector] = []
+        is_pipelined = settings.groups.pipeline is not None
         if settings.loss_rule is not None:
             extra.append(mean_loss(loss, gradients.norms_device, is_pipelined))
-        if isinstance(self.recipe.policy.rule, StepRule):
-            extra.append(relative_step(gradients, param_groups, scale, is_pipelined))
+        if isinstance(rule := self.recipe.policy.rule, PreviewRule):
+            self._move_in(gradients, stepper)
+            extra += preview_vectors(
+                gradients, stepper, scale, settings.groups, isinstance(rule, StepRule)
+            )
         self.wide = gradients.wide
         if gradients.device != self.device:  # the model has moved
             self.device = gradients.device
@@ -243,6 +250,7 @@ class Binding:
             error_if_nonfinite=settings.error_if_nonfinite,
             max_skips=settings.max_skips,
             names=self._part_names,
+            weights=self.parts.measured,
             scale=scale,
             found_inf=found_inf,
             extra=extra,
@@ -254,6 +262,7 @@ class Binding:
             aside.scale_(torch.stack([1 / scale, torch.ones_like(scale)]))
         if ignore_zero and outcome.norm == 0:
             self._restore(self.state, inner)
+            self._may_move_in = True  # a checkpointer made the state that it is about to fill
             return outcome.norm, True
         self.state, self.has_stepped = outcome.state, True
         if outcome.error is not None:
@@ -265,6 +274,26 @@ class Binding:
             if self._step % every == 0:
                 log_step(self._step, self.metrics())
         return outcome.norm, outcome.go_on
+
+    def expect_old_run(self) -> None:
+        """The optimizer has loaded a checkpoint that has nothing of ours."""
+        self._is_old_run = self._may_move_in = True
+
+    def _move_in(self, gradients: Gradients, optimizer: Any) -> None:
+        """Before the first step of `stabilize`, inherit the limit of an optimizer that has run."""
+        if not self._may_move_in:
+            return
+        self._may_move_in, clip_state = False, self.state.clip_state
+        with running_on(self.device, self.wide):
+            window = clip_state.rule_state
+            if not (isinstance(window, NormWindow) and is_fresh(window)):
+                return
+            size = usual_norm(gradients, optimizer)
+            if size is not None or self._is_old_run:
+                window = moved_in(window, size and jnp.asarray(size), is_scaled=True)
+                self._restore(
+                    self.state._replace(clip_state=clip_state._replace(rule_state=window)), None
+                )
 
     def metrics(self) -> dict[str, Tensor]:
         with running_on(self.device, self.wide):
@@ -307,7 +336,7 @@ class Binding:
             found, inner = counted, found["inner"]
 
         def commit() -> None:
-            self.wide = wide
+            self.wide, self._may_move_in = wide, True
             self._restore(state._replace(clip_state=found), inner)
 
         return commit

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
 from funclip._steps.limits import Limit
-from funclip._transforms.stabilize import MAX_STEP, stabilizing_clipper
+from funclip._transforms.fixed import clip_by_global_norm
+from funclip._transforms.stable_limit import MAX_STEP, Bound, StableLimit
 from funclip.bridge._binding import Binding
 from funclip.bridge._callers import is_unscaled
 from funclip.bridge._fused import Fused
@@ -44,6 +45,8 @@ class Callback:
     def stabilize(
         cls,
         *,
+        min_norm: Bound = "auto",
+        max_norm: Bound | None = "auto",
         max_step: float | None = MAX_STEP,
         layer_axes: PyTree = None,
         track_leaves: bool = False,
@@ -51,8 +54,9 @@ class Callback:
         **options: Any,
     ) -> Self:
         """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments."""
-        clipper = stabilizing_clipper(
-            max_step, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
+        rule = StableLimit(min_norm, max_norm, max_step).as_rule()
+        clipper = clip_by_global_norm(
+            rule, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
         )
         return cls(clipper, skip_nonfinite=True, **options)
 
@@ -99,7 +103,6 @@ class Callback:
             found_inf = torch.zeros((), device=binding.device)  # the norm shows an overflow
         if not binding.has_stepped and not binding.has_gradients():
             raise RuntimeError(f"No parameter has a gradient. This training engine {HIDDEN}")
-        groups = optimizer.param_groups
-        if not binding.clip_(Fused([]), found_inf=found_inf, loss=loss, param_groups=groups)[1]:
+        if not binding.clip_(Fused([]), found_inf=found_inf, loss=loss, stepper=optimizer)[1]:
             for parameter in binding.parameters:
                 parameter.grad = None

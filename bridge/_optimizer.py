@@ -15,7 +15,7 @@ from torch import Tensor
 from funclip._base.trees import PyTree
 from funclip._steps.limits import Limit
 from funclip._transforms.fixed import clip_by_global_norm, clip_by_value
-from funclip._transforms.stabilize import MAX_STEP, stabilizing_clipper
+from funclip._transforms.stable_limit import MAX_STEP, Bound, StableLimit
 from funclip.bridge import _carrier
 from funclip.bridge._binding import Binding
 from funclip.bridge._callers import scaler_findings
@@ -177,8 +177,9 @@ class GradientClippingOptimizer(OptimizerWrapper):
         If the gradients then stay as they are, `step` doesn't clip them again. The step is judged
         now, so `skip_loss_above` needs the loss here, as `value`.
         """
-        groups = self._optimizer.param_groups
-        self._last_norm, go_on = self._binding().clip_(Fused([]), loss=value, param_groups=groups)
+        self._last_norm, go_on = self._binding().clip_(
+            Fused([]), loss=value, stepper=self._optimizer
+        )
         self._early, self._loss_scale = (self._bound.local_norms(), go_on), None
         return self._last_norm
 
@@ -260,7 +261,7 @@ class GradientClippingOptimizer(OptimizerWrapper):
             making_state = self._may_be_making_state()
             if making_state and loss is None and binding.settings.loss_rule and binding.norm() == 0:
                 return True  # a checkpointer has no loss to give
-            findings = self._loss_scale, found_inf, making_state, loss, self._optimizer.param_groups
+            findings = self._loss_scale, found_inf, making_state, loss, self._optimizer
             self._last_norm, go_on = binding.clip_(self._fused, *findings)
             return go_on
         if self._mode is GradientClipping.VALUE:
@@ -298,11 +299,15 @@ class GradientClippingOptimizer(OptimizerWrapper):
             self._optimizer.load_state_dict(bare)
         if commit:
             commit()
+        else:
+            self._binding().expect_old_run()
 
 
 def stabilize(
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     *,
+    min_norm: Bound = "auto",
+    max_norm: Bound | None = "auto",
     max_step: float | None = MAX_STEP,
     layer_axes: PyTree = None,
     track_leaves: bool = False,
@@ -311,12 +316,14 @@ def stabilize(
 ) -> GradientClippingOptimizer:
     """Wrap an optimizer with the limits of `funclip.stabilize`, and skip non-finite steps.
 
-    A torch optimizer can't be tried without stepping, so `max_step` goes by the learning rates. It
-    binds the parameter groups of `torch.optim.SGD`, and of optimizers that have its settings.
+    The optimizer's kind is told by the settings of its parameter groups. One that has stepped
+    before, or that loads a plain optimizer's `state_dict`, keeps the limit that it is used to.
 
     Args:
         optimizer: an optimizer, or a list of them.
-        max_step: as for `funclip.stabilize`. It costs nothing where there is no such group.
+        min_norm: as for `funclip.stabilize`.
+        max_norm: likewise.
+        max_step: likewise. It binds the groups that have the settings of `torch.optim.SGD`.
         layer_axes: as for `funclip.clip_by_global_norm`.
         track_leaves: likewise.
         float64: likewise.
@@ -334,8 +341,9 @@ def stabilize(
         raise TypeError("optimizer must be torch's. For optax, use funclip.stabilize.")
     if isinstance(optimizer, OptimizerWrapper):
         raise ValueError("The optimizer clips already. Give stabilize the plain one.")
-    clipper = stabilizing_clipper(
-        max_step, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
+    rule = StableLimit(min_norm, max_norm, max_step).as_rule()
+    clipper = clip_by_global_norm(
+        rule, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
     )
     return GradientClippingOptimizer(optimizer, clipper, skip_nonfinite=True, **options)
 

@@ -1,17 +1,18 @@
 """Log lines and errors that say what the gradients were."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from funclip._base.order import Order
-from funclip._base.states import LossState
-from funclip._observe.blame import culprits, streak_error
+from funclip._observe.blame import bad_update_cause, culprits, streak_error
 from funclip._observe.log_lines import log_line
 from funclip.bridge._memory.crossing import HOST, as_tensor
-from funclip.bridge._memory.gradients import Gradients
+from funclip.bridge._memory.gradients import Gradients, plain
 
 
 def log_step(step: int, metrics: Mapping[str, Any]) -> None:
@@ -28,13 +29,22 @@ def nonfinite_error(gradients: Gradients, order: Order, names: Sequence[str] | N
 
 def skips_error(
     streak: int,
-    norm: float,
-    losses: LossState | None,
+    state: Any,
     gradients: Gradients,
     order: Order,
     names: Sequence[str] | None,
+    weights: Mapping[str, Tensor],
 ) -> Exception:
-    return streak_error(streak, norm, losses, _blame(gradients, order, names))
+    return streak_error(streak, state, _blame(gradients, order, names), _holding_nan(weights))
+
+
+def warn_of_bad_update(streak: int, weights: Mapping[str, Tensor]) -> None:
+    cause = bad_update_cause(_holding_nan(weights))
+    logging.getLogger("funclip").warning("Steps skipped in a row: %d. %s", streak, cause)
+
+
+def _holding_nan(weights: Mapping[str, Tensor]) -> list[str]:
+    return [name for name, p in weights.items() if not p.is_meta and plain(p).isnan().any()]
 
 
 def _blame(gradients: Gradients, order: Order, names: Sequence[str] | None) -> str:

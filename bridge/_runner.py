@@ -19,13 +19,15 @@ from funclip._base.order import Order
 from funclip._base.parts import Norms, OneGroup
 from funclip._steps.combine import summarize
 from funclip._steps.decide import Clipping, decide
-from funclip._steps.limits import Factor, StepRule, TrustedRule
+from funclip._steps.limits import Factor, PreviewRule, TrustedRule
 from funclip._steps.policy import Policy, State
+from funclip._steps.preview import STEP_UNIT
 from funclip._transforms.clipper import Recipe
 from funclip.bridge._fused import Fused
 from funclip.bridge._memory.crossing import Vector, ask, check_not_capturing, running_on
 from funclip.bridge._memory.gradients import Gradients
-from funclip.bridge._report import nonfinite_error, skips_error
+from funclip.bridge._preview import as_preview
+from funclip.bridge._report import nonfinite_error, skips_error, warn_of_bad_update
 
 TORCH_EPS = 1e-6  # what torch adds to the norm before it divides
 
@@ -39,6 +41,7 @@ class Answer(NamedTuple):
     limit: Any
     skipped: Any
     bad_limit: Any
+    bad_update: Any
 
 
 class Outcome(NamedTuple):
@@ -89,6 +92,7 @@ class Runner:
         error_if_nonfinite: bool = False,
         max_skips: int | None = None,
         names: Sequence[str] | None = None,
+        weights: Mapping[str, Tensor] = {},
         scale: Tensor | None = None,
         found_inf: Tensor | None = None,
         extra: Sequence[Vector] = (),
@@ -102,7 +106,7 @@ class Runner:
             state: None for a step without a history, whose rule is given the `limit`.
             norms: to decide on, in place of a measurement.
             scale: with `found_inf`, what a GradScaler knows.
-            extra: the loss, if the policy judges it; then the relative step, if its rule asks.
+            extra: the loss, if the policy judges it; then the preview, if its rule asks.
             optimizer: the one whose step follows. Without it, nothing can act on a verdict.
         """
         device, policy = gradients.device, self.policy
@@ -131,13 +135,14 @@ class Runner:
                 raise ValueError("The schedule or rule gave a negative or NaN limit.")
             if seen.skipped:
                 with running_on(device, gradients.wide):
-                    streak = int(state.skip_state.skipped_streak) if max_skips else 0
+                    judged = jax.device_get(state) if max_skips or seen.bad_update else None
+                streak = int(judged.skip_state.skipped_streak) if judged else 0
                 outcome = outcome._replace(go_on=False)
                 if max_skips and streak >= max_skips:
-                    with running_on(device, gradients.wide):
-                        losses = jax.device_get(state.loss_state)
-                    error = skips_error(streak, seen.norm, losses, gradients, policy.order, names)
+                    error = skips_error(streak, judged, gradients, policy.order, names, weights)
                     outcome = outcome._replace(error=error)
+                elif seen.bad_update and streak.bit_count() == 1:
+                    warn_of_bad_update(streak, weights)
 
         factor = outcome.factor
         if within is not None:
@@ -151,9 +156,14 @@ class Runner:
 
     def _decide(self, inputs: list[Array], state: State | None) -> tuple[list[Array], State | None]:
         table, *given = inputs
-        extra = {"limit": given.pop()[0]} if state is None else {}
-        if isinstance(self.policy.rule, StepRule):
-            extra["relative_step"] = given.pop()[0]
+        extra: dict[str, Any] = {"limit": given.pop()[0]} if state is None else {}
+        if isinstance(self.policy.rule, PreviewRule):
+            given, preview = given[:-4], as_preview(*given[-4:])
+            # The rule in a wrapper that version 0.2 pickled reads the second.
+            extra |= {
+                "preview": preview,
+                "relative_step": preview.length / preview.room * STEP_UNIT,
+            }
         extra |= {} if self.policy.loss_rule is None else {"value": given.pop()[0]}
         found_inf, scale = (*given, None, None)[:2]
         norms = as_norms(table, self.policy.order, self.groups)
@@ -166,7 +176,7 @@ class Runner:
             overflowed=None if found_inf is None else found_inf.any(),
             already_unscaled=True,
         )
-        limit, verdict = decision.clipping.limit.max(), (decision.skipped, decision.bad_limit)
+        limit, (_, *verdict) = decision.clipping.limit.max(), decision
         head = Answer(norms.total, norms.sharded, norms.replicated, limit, *verdict)
         factor = [x[self.mine] if x.ndim else x for x in self._factor(decision.clipping)]
         vector = jnp.concatenate([x.astype(table.dtype).ravel() for x in (*head, *factor)])

@@ -13,13 +13,12 @@ from tqdm import tqdm
 import funclip
 from funclip import bridge
 
-CLIPPER = funclip.clip_by_global_norm(1.0)  # the same transformation serves both
 LEARNING_RATE = 3e-3
 Steps = Iterator[tuple[Any, Mapping[str, Any]]]  # each step's loss and metrics
 
 
 def train_with_optax() -> Steps:
-    optimizer = optax.chain(CLIPPER, optax.adam(LEARNING_RATE))
+    optimizer = funclip.stabilize(optax.adam(LEARNING_RATE))
 
     @jax.jit
     def step(params: Any, state: Any, windows: Any) -> Any:
@@ -36,15 +35,13 @@ def train_with_optax() -> Steps:
 
 def train_with_torch() -> Steps:
     params = jax.tree.map(lambda x: torch.tensor(x, requires_grad=True), initial_params(seed=0))
-    optimizer = torch.optim.Adam(jax.tree.leaves(params), LEARNING_RATE)
-    clipper = bridge.Clipper(jax.tree.leaves(params), CLIPPER)
+    optimizer = bridge.stabilize(torch.optim.Adam(jax.tree.leaves(params), LEARNING_RATE))
     for windows in batches(seed=0):
         optimizer.zero_grad()
         loss = torch_loss(params, torch.from_numpy(windows))
         loss.backward()
-        clipper()
         optimizer.step()
-        yield loss.detach(), clipper.metrics()
+        yield loss.detach(), optimizer.metrics()
 
 
 def report(name: str, training: Steps, steps: int) -> None:

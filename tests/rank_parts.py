@@ -88,7 +88,7 @@ def stabilize_bounds_the_step_of_the_whole_model():
     found = []
     for model in (Experts(), fully_shard(Experts(), mesh=mesh("dp"))):
         groups = [{"params": [model.experts], "lr": 50.0}, {"params": model.head.parameters()}]
-        optimizer = bridge.stabilize(torch.optim.SGD(groups, 5.0))
+        optimizer = bridge.stabilize(torch.optim.SGD(groups, 5.0), min_norm=0)
         model(batch(0)).square().sum().backward()
         optimizer.step()
         found.append((optimizer.metrics()["clip_threshold"], whole(model.experts)))
@@ -98,5 +98,22 @@ def stabilize_bounds_the_step_of_the_whole_model():
     (weight,) = holding(mine([3.0], [4.0]))  # one stage has SGD, and the other Adam
     weight.data.fill_(mine(6.0, 8.0))
     inner = mine(torch.optim.SGD, torch.optim.Adam)([weight], 10.0)
-    (optimizer := bridge.stabilize(inner, pipeline_group=dist.group.WORLD)).step()
+    (optimizer := bridge.stabilize(inner, min_norm=0, pipeline_group=dist.group.WORLD)).step()
     assert_close(optimizer.metrics()["clip_scale"], 0.005 * 10 / 30, 1e-5)
+
+
+def stabilize_inherits_the_limit_of_the_whole_model():
+    model = fully_shard(Experts(), mesh=mesh("dp"))
+    inner = torch.optim.Adam(model.parameters(), 0.0)
+    (100 * model(batch(0)).square().sum()).backward()
+    bridge.clip_grad_norm_(model.parameters(), 0.2)
+    inner.step()
+    (100 * model(batch(1)).square().sum()).backward()
+    (optimizer := bridge.stabilize(inner)).step()
+    assert_close(optimizer.metrics()["clip_threshold"], 0.2, 1e-4)
+
+    shards = holding(*mine([[3.0], [1.0]], [[4.0]]))  # the ranks hold different numbers of them
+    options = {"param_to_pgs": dict.fromkeys(shards, (dist.group.WORLD,)), "min_norm": 0}
+    inner = torch.optim.SGD(shards, 10.0)
+    (optimizer := bridge.stabilize(inner, enable_global_grad_clip=True, **options)).step()
+    assert_close(optimizer.metrics()["clip_threshold"], 0.005 * 3**0.5 / 10, 1e-5)

@@ -107,6 +107,7 @@ _ADAMW, _SGD = torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)
 FOR_DESIGN = [
     FineTune("MiniLM, mislabelled batches; AdamW", chapters, _ADAMW, 2e-4, 80, 8, mislabelled=0.1),
     FineTune("MiniLM, linear probe; SGD", linear_probe, _SGD, 1.0, 200, 32),
+    FineTune("MiniLM; SGD", chapters, _SGD, 0.03, 80, 8),
 ]
 SET_ASIDE = [
     FineTune("distilgpt2, Python's manual; AdamW", next_token, _ADAMW, 3e-4, 30, 2),

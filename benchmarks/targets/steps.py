@@ -12,7 +12,7 @@ from targets.hlo import Program
 from targets.model import LAYER_AXES, Sizes, loss, mesh_of
 
 Optimizer: TypeAlias = optax.GradientTransformation
-ADAMW = optax.adamw(1e-3)
+ADAMW, SGD = optax.adamw(1e-3), optax.sgd(1e-3, 0.9)
 
 
 def _chained(clipper: Optimizer) -> Optimizer:
@@ -44,6 +44,10 @@ OPTIMIZERS: dict[str, tuple[Optimizer, Optimizer]] = {
         optax.apply_if_finite(GLOBAL, 100),
     ),
     "stabilize": (funclip.stabilize(ADAMW), optax.apply_if_finite(GLOBAL, 100)),
+    "stabilize, SGD": (
+        funclip.stabilize(SGD),
+        optax.apply_if_finite(optax.chain(optax.clip_by_global_norm(1.0), SGD), 100),
+    ),
 }
 
 

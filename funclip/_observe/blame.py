@@ -7,14 +7,16 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from funclip._base.checks import check_size
 from funclip._base.layers import Layers
 from funclip._base.order import Order
-from funclip._base.states import AnyGuardState, ClipState, LossState, states_of
+from funclip._base.states import AnyGuardState, ClipState, states_of
 from funclip._base.trees import Leaves, PyTree, is_fp8_state, leaf_ids
-from funclip._observe.metrics import Found, find_states, update_ratio
+from funclip._observe.metrics import Found, find_states, has_bad_update, update_ratio
+from funclip._transforms.guard import MULTI_STEPS
 
 Measured = Literal["grads", "updates", "params", "update_ratios"]
 
@@ -84,8 +86,8 @@ def leaf_report(norms: Mapping[str, Any], *, top: int = 5, norm_type: float | st
 def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyTree = None) -> None:
     """Raise a RuntimeError if a `guard` has skipped this many steps in a row.
 
-    It waits for the device, so call it outside `jit`, and as seldom as you log. Given `params`, and
-    a clipper with `track_leaves=True`, the error names the leaves to blame.
+    It waits for the device, so call it outside `jit`, and as seldom as you log. Given `params`, the
+    error names any weights that are NaN, and with `track_leaves=True` the gradients to blame.
     """
     check_size("max_consecutive_skips", max_consecutive_skips, 1)
     guards = states_of(AnyGuardState, opt_state).values()
@@ -94,20 +96,40 @@ def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyT
     for guard in guards:
         # Under pmap the state has one copy for each device.
         if (streak := int(guard.skip_state.skipped_streak.max())) >= max_consecutive_skips:
-            state = guard.clip_state
+            state, weights = guard.clip_state, Leaves.of(params)
             detail = "To have the leaves named, set track_leaves=True and pass params."
             if params is not None and state.leaf_grad_norms is not None:
                 detail = culprits({k: float(x.max()) for k, x in leaf_norms(state, params).items()})
-            losses = getattr(guard, "loss_state", None)
-            raise streak_error(streak, float(state.grad_norm.max()), losses, detail)
+            sums = [x.acc_grads for x in states_of(optax.MultiStepsState, opt_state).values()]
+            if any(jnp.isnan(x).any() for x in Leaves.of(sums).values):
+                detail = MULTI_STEPS
+            pairs = zip(weights.names, weights.values, strict=True)
+            raise streak_error(streak, guard, detail, [k for k, x in pairs if jnp.isnan(x).any()])
 
 
-def streak_error(streak: int, norm: float, losses: LossState | None, detail: str) -> RuntimeError:
+def streak_error(streak: int, state: Any, detail: str, nan_weights: list[str]) -> RuntimeError:
+    """For a guard's state or the bridge's."""
+    losses, norm = getattr(state, "loss_state", None), np.max(state.clip_state.grad_norm)
     loss = "" if losses is None else f", and the last loss {np.max(losses.judged_loss):.4g}"
+    if np.any(has_bad_update(state.clip_state)):
+        detail = bad_update_cause(nan_weights)
+    elif nan_weights:
+        detail += f" {_nan_weights(nan_weights)}"
     return RuntimeError(
         f"The last {streak} steps were all skipped, so training has stopped moving. The last "
         f"gradient norm was {norm:.4g}{loss}. {detail}"
     )
+
+
+def bad_update_cause(nan_weights: list[str]) -> str:
+    guess = "The learning rate, another of its settings, or a weight is NaN."
+    cause = _nan_weights(nan_weights) if nan_weights else guess
+    return f"The gradient is finite, but the optimizer's step would not be. {cause}"
+
+
+def _nan_weights(names: list[str], top: int = 5) -> str:
+    more = f" and {len(names) - top} more" if len(names) > top else ""
+    return f"Weights that hold a NaN: {', '.join(map(repr, names[:top]))}{more}."
 
 
 def culprits(norms: Mapping[str, float], top: int = 5) -> str:

@@ -34,7 +34,8 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
 
     Under `guard` there are also `stepped` (on this call), `skipped`, `skipped_total`,
     `skipped_streak` and `loss_scale`, and a key for each reason to skip: `skipped_nonfinite`,
-    `skipped_spike` and `skipped_bad_limit`. Its options add more; see the manual.
+    `skipped_spike`, `skipped_bad_limit` and `skipped_bad_update`. Its options add more; see the
+    manual.
 
     Examples:
         >>> optimizer = optax.chain(funclip.clip_by_global_norm(1.0), optax.adam(1e-3))
@@ -81,8 +82,10 @@ def skip_metrics(state: Any) -> dict[str, Array]:
     limit, losses = (getattr(state, name, None) for name in ("skip_threshold", "loss_state"))
     limits = [state.clip_state.clip_threshold, limit, losses and losses.loss_threshold]
     bad_limit = finite & reduce(jnp.logical_or, map(jnp.isnan, jax.tree.leaves(limits)))
-    spike = finite & (~bad_limit if limit is None else norm > limit)
+    bad_update = has_bad_update(state.clip_state)
+    spike = finite & (~bad_limit & ~bad_update if limit is None else norm > limit)
     reasons = {"skipped_spike": spike, "skipped_bad_limit": bad_limit}
+    reasons["skipped_bad_update"] = bad_update
     values = {} if limit is None else {"skip_threshold": limit}
     if losses is not None:
         loss = losses.judged_loss
@@ -98,6 +101,11 @@ def skip_metrics(state: Any) -> dict[str, Array]:
         **{name: skipped & holds for name, holds in reasons.items()},
     }
     return {name: x.astype(jnp.float32) for name, x in counts.items()} | values  # as loggers want
+
+
+def has_bad_update(state: ClipState) -> Array:
+    """Whether the optimizer itself would have made a NaN on the last step."""
+    return jnp.isfinite(state.grad_norm) & jnp.isnan(state.clip_scale)
 
 
 def update_ratio(update_norm: Array, param_norm: Array) -> Array:

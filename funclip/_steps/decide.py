@@ -13,7 +13,7 @@ from jax import Array
 from funclip._base.order import Order
 from funclip._base.parts import GroupPerPart, Norms
 from funclip._base.states import ClipState, GroupStates, SkipState, groups_of
-from funclip._steps.limits import Factor, clip_factor, next_limit, select
+from funclip._steps.limits import Factor, PreviewRule, clip_factor, next_limit, select
 from funclip._steps.policy import Policy, State
 from funclip._steps.scaling import next_scale
 
@@ -31,6 +31,7 @@ class Decision(NamedTuple):
     clipping: Clipping
     skipped: Array
     bad_limit: Array  # a schedule or rule gave a negative or NaN limit for a finite norm
+    bad_update: Array  # the optimizer would have made a NaN of a finite gradient
 
 
 def decide(
@@ -45,7 +46,8 @@ def decide(
     """Unscale, find the limits and factors, judge the step, and move the histories and the scale.
 
     Args:
-        extra: the extra arguments of `update`, for the rules. The loss is "value".
+        extra: the extra arguments of `update`, for the rules. The loss is "value", and a
+            `Preview` of the optimizer's step is "preview".
         overflowed: the finding of a loss scaler that isn't ours.
         already_unscaled: the norms are, though the gradients are not. Ranks whose scales differ
             must unscale before they can combine.
@@ -57,14 +59,21 @@ def decide(
     clipping, clip_state = _limit(policy, norms, old, extra, unscale, can_skip=skips is not None)
     finite = jnp.isfinite(norms.total)
     bad_limit, skipped = jnp.isnan(clip_state.clip_threshold) & finite, jnp.zeros((), bool)
+    bad_update = skipped
+    if isinstance(policy.rule, PreviewRule):
+        bad_update = finite & jnp.logical_not(extra["preview"].is_finite)
+        # The state has no field for this reason, so it shows as a factor of NaN.
+        factor = jnp.where(bad_update, jnp.nan, clip_state.clip_scale)
+        clip_state = clip_state._replace(clip_scale=factor)
     if skips is not None:
-        skipped = bad_limit if overflowed is None else bad_limit | overflowed | ~finite
+        skipped = bad_limit | bad_update
+        skipped = skipped if overflowed is None else skipped | overflowed | ~finite
         skipped, state = _judge(policy, norms.total, skipped, state, skips, extra)
         clip_state = forget_if(skipped, clip_state, old)
     if policy.scaling is not None:
         scale, streak = next_scale(policy.scaling, state.loss_scale, state.finite_streak, finite)
         state = state._replace(loss_scale=scale, finite_streak=streak)
-    return Decision(clipping, skipped, bad_limit), state._replace(clip_state=clip_state)
+    return Decision(clipping, skipped, bad_limit, bad_update), state._replace(clip_state=clip_state)
 
 
 def forget_if(skipped: Array, new: ClipState, old: ClipState) -> ClipState:

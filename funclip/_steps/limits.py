@@ -39,8 +39,12 @@ class ReportedRule(TrustedRule):
     """As `skip_above`, it has its limit kept. The states of older rules have no room for that."""
 
 
-class StepRule(Rule):
-    """It is given `relative_step`: the share of their norm by which the weights would move."""
+class PreviewRule(TrustedRule):
+    """It is given a `preview` of the optimizer's step."""
+
+
+class StepRule(PreviewRule):
+    """Its preview has the lengths of the step and of the weights too, which take work to find."""
 
 
 def as_rule(name: str, limit: Limit, max_ndim: int = 0, signed: bool = False) -> Rule:

@@ -84,13 +84,12 @@ class Recipe:
         self, updates: PyTree, state: ClipState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, ClipState]:
         layout = self.layout(updates)
-        clipped, _, new = self.clip(layout, State(state), params, extra)
+        clipped, _, new = self.clip(layout, self.norms(layout), State(state), params, extra)
         return layout.leaves.rebuild(clipped), new.clip_state
 
     def clip(
-        self, layout: Layout, state: State, params: PyTree, extra: Mapping[str, Any]
+        self, layout: Layout, norms: Norms, state: State, params: PyTree, extra: Mapping[str, Any]
     ) -> tuple[list[Array], Decision, State]:
-        norms = self.norms(layout)
         if self.track_leaves and state.clip_state.leaf_grad_norms is None:
             raise ValueError(f"The state was made without track_leaves. {MIGRATE}")
         _check_fits(self.policy, norms, state.clip_state)

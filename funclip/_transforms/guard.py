@@ -1,5 +1,7 @@
 """Accumulate, unscale, clip, judge and step, in that order, from one norm."""
 
+import logging
+import traceback
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,18 +13,25 @@ import optax
 from funclip._base.checks import check_size
 from funclip._base.debug_flags import without_false_alarms
 from funclip._base.order import EUCLIDEAN
+from funclip._base.parts import Norms
 from funclip._base.states import AnyGuardState, DetailedGuardState, GuardState, UpdateNorms
 from funclip._base.trees import Leaves, PyTree, is_float, norm_dtype, widen
 from funclip._steps.combine import tree_norms
 from funclip._steps.layout import Layout
-from funclip._steps.limits import Limit, StepRule, as_rule, select
+from funclip._steps.limits import Limit, PreviewRule, StepRule, as_rule, select
 from funclip._steps.policy import State
+from funclip._steps.preview import Preview
 from funclip._steps.scaling import LossScale
 from funclip._steps.shards import mean_over_devices
 from funclip._transforms.clipper import MIGRATE, Recipe, Transformation
 from funclip._transforms.derivatives import with_skip_safe_derivative
-from funclip._transforms.probe import relative_step
+from funclip._transforms.probe import Probe, trained
 from funclip._transforms.update_if import update_if
+
+MULTI_STEPS = (
+    "This guard is inside optax.MultiSteps, whose sum never recovers from a NaN: after one bad "
+    "micro-batch, every step is skipped. Pass accumulate=k to stabilize or guard instead."
+)
 
 
 def guard(
@@ -96,7 +105,8 @@ class _Guard:
         def zeros(x: Any) -> jax.Array | None:
             return widen(jnp.zeros_like(x), norm_dtype([x])) if is_float(x) else None
 
-        clip_state = self.recipe.init(params)
+        _warn_under_multi_steps()
+        clip_state = self.recipe.init(trained(params))
         judging: Any = self.recipe.policy.init_judging(clip_state, detailed=self.track_updates)
         state = GuardState(
             clip_state=clip_state,
@@ -153,8 +163,10 @@ class _Guard:
             before = State._make(getattr(state, name, None) for name in State._fields)
             if self.scaling is None:
                 before = before._replace(loss_scale=None, finite_streak=None)
-            for_rules = extra | self._try_optimizer(layout, dtypes, state, params, extra)
-            clipped, decision, after = self.recipe.clip(layout, before, params, for_rules)
+            norms, for_rules = self.recipe.norms(layout), dict(extra)
+            if isinstance(self.recipe.policy.rule, PreviewRule):
+                for_rules["preview"] = self._preview(layout, norms, dtypes, state, params, extra)
+            clipped, decision, after = self.recipe.clip(layout, norms, before, params, for_rules)
             grads, taken = _cast(layout.leaves.rebuild(clipped), dtypes), ~decision.skipped & due
             update = partial(self.optimizer.update, grads, state.inner_state, params, **extra)
             updates, inner = update_if(taken, update, state.inner_state)
@@ -169,22 +181,23 @@ class _Guard:
             )
         return updates, new
 
-    def _try_optimizer(
-        self, layout: Layout, dtypes: list[Any], state: Any, params: PyTree, extra: Any
-    ) -> dict[str, jax.Array]:
-        def update(grads: PyTree) -> PyTree:
-            return self.optimizer.update(grads, state.inner_state, params, **extra)[0]
-
-        if not isinstance(self.recipe.policy.rule, StepRule):
-            return {}
+    def _preview(
+        self, layout: Layout, norms: Norms, dtypes: Any, state: Any, params: PyTree, extra: Any
+    ) -> Preview:
         layout = layout.of_tree(_cast(layout.leaves.rebuild(layout.leaves.values), dtypes))
-        scale = state.loss_scale if self.scaling else 1.0
-        return {"relative_step": relative_step(update, layout, params, scale, self.recipe.float64)}
+        scale = state.loss_scale.astype(norms.parts.dtype) if self.scaling else 1
+        with_lengths = isinstance(self.recipe.policy.rule, StepRule)
+        probe = Probe(
+            lambda *x: self.optimizer.update(*x, params, **extra), layout, state.inner_state
+        )
+        return probe.preview(norms.parts / scale, params, with_lengths, self.recipe.float64)
 
     def _measure(
         self, layout: Layout, updates: PyTree, params: PyTree, old: UpdateNorms
     ) -> UpdateNorms:
-        weights, changes = (layout.leaves.find_in(x, "track_updates") for x in (params, updates))
+        weights, changes = (
+            layout.leaves.find_in(trained(x), "track_updates") for x in (params, updates)
+        )
         moved, held = (
             tree_norms(layout.holding(values), EUCLIDEAN, self.recipe.float64)
             for values in (changes, weights)
@@ -222,12 +235,21 @@ class _Guard:
 
     def _dtypes(self, grads: Leaves, layout: Layout, params: PyTree) -> list[Any]:
         """Unscaled in float16, gradients would underflow again. They take their weight's dtype."""
-        weights, unscaled = Leaves.of(params), set(layout.leaves.paths if self.scaling else ())
+        weights, unscaled = (
+            Leaves.of(trained(params)),
+            set(layout.leaves.paths if self.scaling else ()),
+        )
         wider = dict(zip(weights.paths, map(jnp.result_type, weights.values), strict=True))
         return [
             wider.get(path, jnp.float32) if path in unscaled and dtype == jnp.float16 else dtype
             for path, dtype in zip(grads.paths, map(jnp.result_type, grads.values), strict=True)
         ]
+
+
+def _warn_under_multi_steps() -> None:
+    """Only the call stack shows what is around us, and a compiled step can say nothing later."""
+    if any(f.f_code is optax.MultiSteps.init.__code__ for f, _ in traceback.walk_stack(None)):
+        logging.getLogger("funclip").warning(MULTI_STEPS)
 
 
 def _loss(value: Any, dtype: Any) -> jax.Array:

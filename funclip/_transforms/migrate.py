@@ -22,6 +22,10 @@ from funclip._base.states import (
     states_of,
 )
 from funclip._base.trees import PyTree
+from funclip._steps.limits import select
+from funclip._transforms.moments import moment_norm
+from funclip._transforms.moving_in import is_fresh, moved_in
+from funclip._transforms.stable_limit import WINDOW
 
 # What an entry is, whichever chains and wrappers hold it: a type and a field for each named tuple
 # above it, and the keys of each dict or module.
@@ -38,7 +42,8 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
     Moments and counts are found through `optax.chain`, `apply_if_finite`, `MultiSteps` and `guard`,
     and keep their sharding. If one would be lost, or could go to two places, that is an error. A
     clipper's history is kept if the new limit is of the same kind, and each leaf's follows its
-    name. A history that doesn't fit starts anew, with a warning. Call this outside `jit`.
+    name. A history that doesn't fit starts anew, with a warning. `stabilize` has no warm-up then,
+    and takes its limit from the optimizer's moments. Call this outside `jit`.
 
     Args:
         old_state: as the old optimizer left it. Restore a checkpoint into that optimizer's form.
@@ -78,7 +83,25 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
             "same names, which a state keeps with track_leaves=True.",
             stacklevel=2,
         )
-    return state
+    return jax.tree.map(_without_jolt, state, is_leaf=lambda x: isinstance(x, AnyGuardState))
+
+
+def _without_jolt(guard: Any) -> Any:
+    """If this is the state of `stabilize` and has no history, it inherits the optimizer's."""
+    window = guard.clip_state.rule_state if isinstance(guard, AnyGuardState) else None
+    if not isinstance(window, NormWindow) or np.shape(window.recent_norms)[
+        np.ndim(window.cursor) :
+    ] != (WINDOW,):
+        return guard
+
+    def inherit(window: NormWindow, inner: PyTree) -> NormWindow:
+        return select(is_fresh(window), moved_in(window, moment_norm(inner), False), window)
+
+    for _ in range(np.ndim(window.cursor)):  # several runs, or pmap's copies
+        inherit = jax.vmap(inherit)
+    # Through the host, since the moments may be on other devices than the window.
+    moved = jax.device_get(jax.jit(inherit)(jax.device_get(window), guard.inner_state))
+    return guard._replace(clip_state=_with_fields(guard.clip_state, rule_state=moved))
 
 
 class _Migration:

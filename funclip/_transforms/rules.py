@@ -10,47 +10,31 @@ from jax.typing import ArrayLike
 
 from funclip._base.states import AdaGCState, NormWindow, ZClipState
 from funclip._steps.combine import local_norm
-from funclip._steps.limits import Rule, StepRule, TrustedRule, clip_factor, rule, select
+from funclip._steps.limits import Rule, clip_factor, rule, select
 
 
 def percentile_rule(percentile: ArrayLike, window: int) -> Rule:
     def step(norm: Array, state: NormWindow) -> tuple[Array, NormWindow]:
         state = select((norm > 0) & jnp.isfinite(norm), state.push(norm, window), state)
-        norms = jnp.where(state.is_filled, state.recent_norms, jnp.inf)
-        # Positive floats are in the order of their bits, which XLA sorts several times as fast.
-        bits = lax.stop_gradient(norms).view(f"int{8 * norms.itemsize}")
-        ordered = jnp.sort(bits, stable=False)
-        last = jnp.maximum(state.filled - 1, 0)
-        position = last.astype(norm.dtype) * jnp.asarray(percentile, norm.dtype) / 100
-        below = jnp.minimum(position.astype(jnp.int32), last)
-        ranks = below, jnp.minimum(below + 1, last)
-        low, high = (norms[jnp.argmax(bits == ordered[rank])] for rank in ranks)
-        limit = low + (position - below.astype(norm.dtype)) * (high - low)
-        return jnp.where(state.filled > 0, limit, jnp.inf), state
+        return window_percentile(
+            jnp.where(state.is_filled, state.recent_norms, 0), percentile
+        ), state
 
     return rule(lambda like: NormWindow.empty(window, like), step)
 
 
-def stabilizing_rule(max_step: ArrayLike | None) -> Rule:
-    """The constants were chosen on half of the study's tasks: see docs/choosing.md."""
-    median, headroom, first_share, slow_steps = percentile_rule(50, 32), 1.5, 0.01, 20
-
-    def update(
-        norm: Array, state: NormWindow, params: None = None, **extra: Array
-    ) -> tuple[Array, NormWindow]:
-        usual, moved = median.update(norm, state)
-        to_go = 1 - state.filled.astype(norm.dtype) / slow_steps
-        limit = headroom * jnp.where(
-            to_go > 0, jnp.minimum(norm, usual) * first_share**to_go, usual
-        )
-        if max_step is not None:
-            step = extra["relative_step"].astype(norm.dtype)
-            bound = jnp.minimum(limit, norm * (max_step / jnp.where(step > 0, step, 1)))
-            # If the trial overflowed, a NaN limit skips the step. Zero would stall the run unseen.
-            limit = jnp.where(step == 0, limit, jnp.where(jnp.isfinite(step), bound, jnp.nan))
-        return limit, moved
-
-    return (TrustedRule if max_step is None else StepRule)(median.init, update)
+def window_percentile(norms: Array, percentile: ArrayLike) -> Array:
+    """Of the entries that aren't zero, since those are unfilled. Infinite if there are none."""
+    count, norms = jnp.count_nonzero(norms).astype(jnp.int32), jnp.where(norms > 0, norms, jnp.inf)
+    # Positive floats are in the order of their bits, which XLA sorts several times as fast.
+    bits = lax.stop_gradient(norms).view(f"int{8 * norms.itemsize}")
+    ordered, last = jnp.sort(bits, stable=False), jnp.maximum(count - 1, 0)
+    position = last.astype(norms.dtype) * jnp.asarray(percentile, norms.dtype) / 100
+    below = jnp.minimum(position.astype(jnp.int32), last)
+    ranks = below, jnp.minimum(below + 1, last)
+    low, high = (norms[jnp.argmax(bits == ordered[rank])] for rank in ranks)
+    limit = low + (position - below.astype(norms.dtype)) * (high - low)
+    return jnp.where(count > 0, limit, jnp.inf)
 
 
 _PATIENCE = 25  # spikes in a row that show the statistics to be stale

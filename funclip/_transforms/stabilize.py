@@ -1,23 +1,21 @@
 """The default that needs no tuning: a guard, and a rule that also looks at the optimizer's step."""
 
-import math
 from typing import Any
 
 import optax
 from jax.typing import ArrayLike
 
-from funclip._base.checks import check_number
 from funclip._base.trees import PyTree
 from funclip._transforms.fixed import clip_by_global_norm
 from funclip._transforms.guard import guard
-from funclip._transforms.rules import stabilizing_rule
-
-MAX_STEP = 0.005
+from funclip._transforms.stable_limit import MAX_STEP, Bound, StableLimit
 
 
 def stabilize(
     optimizer: optax.GradientTransformation,
     *,
+    min_norm: Bound = "auto",
+    max_norm: Bound | None = "auto",
     max_step: ArrayLike | None = MAX_STEP,
     layer_axes: PyTree = None,
     shard_specs: PyTree = None,
@@ -25,22 +23,29 @@ def stabilize(
     float64: bool = False,
     **guard_options: Any,
 ) -> optax.GradientTransformationExtraArgs:
-    """Keep a run alive, with nothing to tune: skip non-finite steps, and clip the others.
+    """In place of a limit of 1: skip non-finite steps, and clip the others to a limit near 1.
 
-    The limit on the global norm is the least of three, and none depends on the loss's scale.
+    The limit on the global norm is 1.5 times the median of the last 32 norms, or for the first 20
+    steps a share of that which grows from 1%. It is kept between a floor and a cap. Unless you
+    set those, they follow the kind of the optimizer, which is found when `update` is traced:
 
-    - **Against spikes:** 1.5 times the median of the last 32 norms.
-    - **Against a bad start:** for the first 20 steps, a share of that which grows from 1% to all,
-      so that huge first gradients don't linger in the optimizer's moments.
-    - **Against too long a step:** the norm at which one gradient would move the weights by
-      `max_step` times their own norm, or times 1 if that is less. It binds optimizers whose step
-      grows with the gradient, such as SGD, and leaves Adam and its kin alone.
+    | The optimizer's step | Floor | Cap |
+    | --- | --- | --- |
+    | is normalized: Adam, Lion, Adafactor, Muon | 0.3 | 1 |
+    | grows with the gradient: SGD | 1 | 1, or more where that would stall the run |
+    | is a mix of those, or of no known kind | 1 | 1 |
 
-    To find the third, `optimizer.update` is tried on each step, so `update` needs `params`.
+    SGD's cap is the lower of (median / 4) ** 2 and the norm that gives a step of length 0.03, but
+    at least 1. So it lifts only where the norms are large and the rate small, as for a summed loss.
 
     Args:
         optimizer: the whole optimizer, with its learning rate and without a clipper.
-        max_step: None drops the third limit, and what it costs. That loses nothing under Adam.
+        min_norm: the floor. It lets the rare steps through that carry a sparse reward.
+        max_norm: the cap, or None for none. With `min_norm=0` too, the loss's scale has no effect.
+        max_step: above the floor, the limit is at most the norm at which one gradient would move
+            the weights by this share of their own norm. It binds only steps that grow with the
+            gradient, and for those `update` needs `params`. None drops this bound, and with it the
+            0.03 in SGD's cap.
         layer_axes: as for `clip_by_global_norm`.
         shard_specs: likewise.
         track_leaves: likewise.
@@ -49,21 +54,14 @@ def stabilize(
 
     Examples:
         >>> optimizer = funclip.stabilize(optax.adam(1e-3))
-        >>> params, grads = jnp.ones(2), jnp.array([3.0, 4.0])
+        >>> params, grads = jnp.ones(2), jnp.array([0.0, 0.5])
         >>> state = optimizer.init(params)
         >>> for spike in [1] * 30 + [1000]:
         ...     updates, state = optimizer.update(spike * grads, state, params)
         >>> print(state.clip_state.grad_norm, state.clip_state.clip_threshold)
-        5000.0 7.5
+        500.0 0.75
     """
     options = {"shard_specs": shard_specs, "track_leaves": track_leaves, "float64": float64}
-    clipper = stabilizing_clipper(max_step, layer_axes=layer_axes, **options)
+    rule = StableLimit(min_norm, max_norm, max_step).as_rule()
+    clipper = clip_by_global_norm(rule, layer_axes=layer_axes, **options)
     return guard(clipper, optimizer, **guard_options)
-
-
-def stabilizing_clipper(max_step: ArrayLike | None, **options: Any) -> optax.GradientTransformation:
-    if max_step is not None:
-        check_number(
-            "max_step", max_step, "positive and finite, or None", lambda x: 0 < x < math.inf
-        )
-    return clip_by_global_norm(stabilizing_rule(max_step), **options)

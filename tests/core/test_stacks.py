@@ -118,7 +118,11 @@ def test_every_state_resumes_exactly_from_orbax(tmp_path, name):
 
 
 def test_stabilize_under_nnx_and_equinox():
-    nnx, eqx, tx = need("flax.nnx"), need("equinox"), funclip.stabilize(optax.sgd(100.0))
+    nnx, eqx, tx = (
+        need("flax.nnx"),
+        need("equinox"),
+        funclip.stabilize(optax.sgd(100.0), min_norm=0),
+    )
     model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
     room, wrapper = true_norm(nnx.state(model)), nnx.Optimizer(model, tx, wrt=nnx.Param)
     wrapper.update(model, nnx.grad(lambda m: m(X).sum())(model))

@@ -194,13 +194,21 @@ def test_lightning_refuses_what_would_protect_nothing(tmp_path):
 
 def test_stabilize_sees_the_sgd_of_a_trainer_and_resumes(tmp_path):
     def train(name, max_step, resume=None):
-        options = {"max_step": max_step}
+        options = {"max_step": max_step, "min_norm": 0}
         return hugging_face(tmp_path / name, "stabilize", options, optim="sgd", resume=resume)
 
     weights, logs, *_ = train("a", 1e-6)
     expected = 1e-6 * torch.nn.utils.get_total_norm(mlp().parameters()).item() / 0.01
     assert_close(logs[0]["clip_threshold"], expected, 1e-3)
     assert_close(train("b", 1e-6, str(tmp_path / "a" / f"checkpoint-{STOP}"))[0], weights, 0)
+
+
+def test_stabilize_takes_over_the_trainer_s_own_limit_at_a_resume(tmp_path):
+    weights, *_ = hugging_face(tmp_path / "a", max_grad_norm=0.1)
+    checkpoint = str(tmp_path / "a" / f"checkpoint-{STOP}")
+    assert_close(
+        hugging_face(tmp_path / "b", "stabilize", resume=checkpoint)[0], weights, 1e-4, 1e-6
+    )
 
 
 def test_stabilize_in_lightning(tmp_path):

@@ -71,6 +71,7 @@ class TestTwoRanks:
             parts.fsdp2_splits_the_layers,
             parts.a_group_spans_pipeline_stages,
             parts.stabilize_bounds_the_step_of_the_whole_model,
+            parts.stabilize_inherits_the_limit_of_the_whole_model,
             parts.ranks_with_different_losses_reach_one_verdict,
         ],
     )

@@ -127,7 +127,7 @@ def test_migration_keeps_or_finds_the_sharding():
 
 def test_stabilize_bounds_the_step_of_the_whole_model():
     def step(wrap, *trees, **options):
-        tx = funclip.stabilize(optax.sgd(10.0, 0.9), layer_axes=AXES, **options)
+        tx = funclip.stabilize(optax.sgd(10.0, 0.9), min_norm=0, layer_axes=AXES, **options)
 
         def update(grads, params):
             return tx.update(grads, tx.init(params), params)[0]
