@@ -16,7 +16,7 @@ import torch_step
 from harness import REHEARSAL
 from tables import print_table
 
-from funclip.bridge._memory.crossing import ROUTES, Route, route_of
+from funclip.bridge._xla.routes import ROUTES, Route, route_of
 
 TABLES = {
     "bridge": torch_clip.speed,

@@ -11,6 +11,7 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from error
 
+from funclip.bridge import _moved  # noqa: F401
 from funclip.bridge._clipper import Clipper
 from funclip.bridge._functional import (
     clip_grad_norm_,

@@ -8,18 +8,16 @@ from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
 from funclip._steps.limits import Limit
-from funclip._transforms.fixed import clip_by_global_norm
-from funclip._transforms.stable_limit import MAX_STEP, Bound, StableLimit
-from funclip.bridge._binding import Binding
-from funclip.bridge._callers import is_unscaled
-from funclip.bridge._fused import Fused
-from funclip.bridge._inner import check_wrappable
-from funclip.bridge._parameters import optimizer_parameters
+from funclip._transforms.stabilize import stable_clipper
+from funclip._transforms.stable_limit import MAX_STEP, Bound
+from funclip.bridge._compat.engines import HIDDEN
+from funclip.bridge._compat.torch_amp import Scaling, is_unscaled
+from funclip.bridge._optim.checks import check_wrappable
+from funclip.bridge._optim.stand_in import OptimizerWrapper
 from funclip.bridge._ranks.groups import NO_GROUPS
-from funclip.bridge._settings import Settings
-from funclip.bridge._wrapper import OptimizerWrapper
-
-HIDDEN = "keeps the gradients to itself, so funclip can't clip them. Use its own clipping."
+from funclip.bridge._step.binding import Binding
+from funclip.bridge._step.settings import Settings
+from funclip.bridge._step.stateful import StatefulStep
 
 
 class Callback:
@@ -39,7 +37,8 @@ class Callback:
             skip_nonfinite, skip_above, skip_loss_above, max_consecutive_skips
         )
         self._bindings: list[Binding] = []  # one for each optimizer
-        self._losses: list[Tensor] = []  # of the backward passes since the last step
+        self._losses: list[Tensor] = []  # of the backward passes that led to this step
+        self._has_used_losses = False
 
     @classmethod
     def stabilize(
@@ -54,15 +53,13 @@ class Callback:
         **options: Any,
     ) -> Self:
         """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments."""
-        rule = StableLimit(min_norm, max_norm, max_step).as_rule()
-        clipper = clip_by_global_norm(
-            rule, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
-        )
+        measuring = {"layer_axes": layer_axes, "track_leaves": track_leaves, "float64": float64}
+        clipper = stable_clipper(min_norm, max_norm, max_step, **measuring)
         return cls(clipper, skip_nonfinite=True, **options)
 
     def metrics(self) -> dict[str, Tensor]:
         """What the last step did. With several optimizers, each key is led by a position."""
-        return self._merged([binding.metrics() for binding in self._bindings])
+        return self._merged([binding.history.metrics() for binding in self._bindings])
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
@@ -81,28 +78,45 @@ class Callback:
             check_wrappable(optimizer)
             if isinstance(optimizer, OptimizerWrapper):
                 raise ValueError("The optimizer clips already. Use the wrapper or the callback.")
-        bindings = [Binding(optimizer_parameters(o, model), self._settings) for o in optimizers]
-        for binding, state in zip(bindings, saved or [], strict=saved is not None):
-            binding.stage(state)()
-        self._bindings = bindings
+        if saved is not None and len(saved) != len(optimizers):
+            raise ValueError(f"The state is for {len(saved)} optimizers, not {len(optimizers)}.")
+        bindings = [Binding(optimizer, self._settings, model=model) for optimizer in optimizers]
+        for binding, state in zip(bindings, saved or [], strict=False):
+            binding.prepare_load(state)()
+        self._bindings, self._losses = bindings, []
 
-    def _clip(
-        self, index: int, model: nn.Module, optimizer: Any, scaler: Any, weight: float = 1
-    ) -> None:
-        """Skips a step by dropping its gradients: optimizers pass over a parameter without one.
+    def _note_loss(self, loss: Tensor) -> None:
+        """Several optimizers may step on one loss, so it is kept until the next comes."""
+        earlier = [] if self._has_used_losses else self._losses
+        self._losses, self._has_used_losses = [*earlier, loss.detach().float()], False
+
+    def _clip(self, binding: Binding, scaler: Any, weight: float = 1) -> Tensor | None:
+        """The norm. Skips a step by dropping its gradients: optimizers pass over such parameters.
 
         The step's loss is the sum of `_losses`, times `weight`.
         """
-        losses, self._losses = self._losses, []
-        loss = torch.stack(losses).sum() * weight if losses else None
-        binding = self._bindings[index] = self._bindings[index].following_groups(optimizer, model)
-        found_inf = None
+        if not _is_active(binding):
+            return None
+        loss = torch.stack(self._losses).sum() * weight if self._losses else None
+        optimizer, scaling, self._has_used_losses = binding.owner, Scaling(), True
         if scaler is not None and scaler.is_enabled():
             if not is_unscaled(scaler, optimizer):
                 scaler.unscale_(optimizer)
-            found_inf = torch.zeros((), device=binding.device)  # the norm shows an overflow
-        if not binding.has_stepped and not binding.has_gradients():
+            scaling = Scaling(found_inf=torch.zeros(()))  # the norm shows an overflow
+        norm, should_step = StatefulStep(binding, optimizer, scaling).run(loss)
+        for parameter in () if should_step else binding.follow():
+            parameter.grad = None
+        return norm
+
+    def _check_gradients_arrive(self) -> None:
+        if not any(map(_is_active, self._bindings)):
             raise RuntimeError(f"No parameter has a gradient. This training engine {HIDDEN}")
-        if not binding.clip_(Fused([]), found_inf=found_inf, loss=loss, stepper=optimizer)[1]:
-            for parameter in binding.parameters:
-                parameter.grad = None
+
+
+def _is_active(binding: Binding) -> bool:
+    """Whether it has had a gradient yet, on any rank. All must ask together."""
+    if binding.has_stepped:
+        return True
+    parameters = binding.follow()
+    here = any(p.grad is not None for p in parameters)
+    return any(binding.peers(parameters).exchange(here).values())

@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from funclip.bridge._binding import Binding
-from funclip.bridge._parameters import Parameters, named_parameters
+from funclip.bridge._grads.parameters import Parameters, named_parameters
 from funclip.bridge._ranks.groups import Groups, ParamToGroups
-from funclip.bridge._settings import Settings
+from funclip.bridge._step.binding import Binding
+from funclip.bridge._step.settings import Settings
+from funclip.bridge._step.stateful import StatefulStep
 
 
 class Clipper:
@@ -54,31 +55,33 @@ class Clipper:
         settings = Settings.of(transformation, groups, log_every, restart_on_mismatch)
         settings = replace(settings, error_if_nonfinite=bool(error_if_nonfinite))
         self._module = model_or_parameters if isinstance(model_or_parameters, nn.Module) else None
-        named = named_parameters(model_or_parameters, stacklevel=2)
-        self._binding = Binding(named, settings)
+        owner: Any = self._module
+        if owner is None:
+            owner = named_parameters(model_or_parameters, stacklevel=2)
+        self._binding = Binding(owner, settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._module is not None:
+            self._binding.owner = self._module
 
     @torch.compiler.disable
     def __call__(self) -> Tensor:
         """Clip in place, and return the norm before clipping."""
-        return self._followed().clip_()[0]
+        return StatefulStep(self._binding).run()[0]
 
     @torch.compiler.disable
     def metrics(self) -> dict[str, Tensor]:
         """What the last call did, as scalar tensors. See `funclip.metrics`."""
-        return self._binding.metrics()
+        return self._binding.history.metrics()
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
         return self._binding.leaf_norms()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._followed().state_dict()
+        return self._binding.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict`. One that doesn't fit is refused, and nothing changes."""
-        self._followed().stage(state_dict)()
-
-    def _followed(self) -> Binding:
-        if self._module is not None:  # to_empty, fully_shard and the like replace its parameters
-            self._binding = self._binding.following(dict(self._module.named_parameters()))
-        return self._binding
+        self._binding.prepare_load(state_dict)()

@@ -1,9 +1,9 @@
 """Replacements for the clipping functions of `torch.nn.utils`."""
 
 import itertools
-import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -11,13 +11,14 @@ from torch import Tensor
 from funclip._base.checks import check_number
 from funclip._base.order import EUCLIDEAN, Order
 from funclip._observe.log_lines import log_interval
-from funclip.bridge._memory.gradients import is_dtensor
-from funclip.bridge._operators import check_not_traced, is_traced, operands, operator
-from funclip.bridge._parameters import Tensors, as_list, distinct, parameter_list
+from funclip.bridge._compat.torch_tensors import check_not_traced, is_traced
+from funclip.bridge._grads.gradients import is_dtensor
+from funclip.bridge._grads.parameters import Tensors, as_list, distinct, parameter_list
+from funclip.bridge._operators import operands, operator
 from funclip.bridge._ranks.gradients import gather
 from funclip.bridge._ranks.groups import NO_GROUPS, Groups, ParamToGroups
-from funclip.bridge._report import log_step
-from funclip.bridge._runner import measure_only, stateless_runner
+from funclip.bridge._step.report import log_step
+from funclip.bridge._step.step import Step, stateless_decider
 
 _logged_calls = itertools.count(1)  # a function has no state in which to count its steps
 
@@ -142,25 +143,24 @@ def _run(
     """Without a `limit`, only measure. Given the `total` norm, only clip."""
     check_not_traced()
     every = log_interval("every", None) if limit is not None and total is None else 0
-    wide = total is not None and total.dtype == torch.float64
-    gradients = gather(parameters, groups, grads, wide, stops=error_if_nonfinite)
+    float64 = total is not None and total.dtype == torch.float64
+    gradients = gather(parameters, groups, grads, float64, raising=error_if_nonfinite)
     if gradients.shape_only is not None:
         return gradients.shape_only
-    if limit is None:
-        return measure_only(gradients, order, error_if_nonfinite)
-    outcome = stateless_runner(order).run(
-        gradients,
-        None,
-        limit=limit,
-        norms=None if total is None else total.reshape(1).to(gradients.dtype),
-        error_if_nonfinite=error_if_nonfinite,
-        foreach=foreach,
-    )
-    if every and (step := next(_logged_calls)) % every == 0:
-        names = "grad_norm", "sharded_grad_norm", "replicated_grad_norm", "clip_threshold"
-        found = dict(zip(names, outcome.answer, strict=False))
-        log_step(step, {**found, "clip_scale": math.prod(map(float, outcome.factor))})
-    return outcome.norm
+    step = Step(stateless_decider(order), gradients)
+    if total is None:
+        step.measure()
+    else:
+        step.norms = total.reshape(1, 1).to(gradients.dtype)
+    step.decide(None, limit=None if limit is None else np.array(limit))
+    if error_if_nonfinite:
+        step.check_finite()
+    if limit is not None:
+        step.apply_(foreach)
+    if every and (count := next(_logged_calls)) % every == 0:
+        applied = {"clip_threshold": step.limits[0], "clip_scale": step.factor.prod()}
+        log_step(count, step.verdict._asdict() | applied | {"skipped": None})
+    return step.norm()
 
 
 @torch.compiler.disable

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from funclip._observe.embedding import log_stats, monitor_interval
+from funclip.bridge._compat.torchrec import lookups
 
 Batch = tuple[Tensor, Tensor, list[int], Tensor | None]  # indices, offsets, tables, weights
 
@@ -43,7 +44,7 @@ def monitor_embeddings(model: nn.Module, *, every: int | None = None) -> Monitor
     period = monitor_interval(every)
     readers = [(name, m, read) for name, m in _modules(model) if (read := _reader(m))]
     # A rank may hold no shard of any table.
-    if not readers and not any(map(_is_sharded, model.modules())):
+    if not readers and all(lookups(module) is None for module in model.modules()):
         raise ValueError("The model has no nn.Embedding, nn.EmbeddingBag or FBGEMM module.")
     hooks = [
         module.register_forward_pre_hook(_hook(name, read, period), with_kwargs=True)
@@ -56,18 +57,10 @@ def _modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """`named_modules`, and the tables that torchrec's sharded modules keep out of it."""
     for name, module in model.named_modules():
         yield name, module
-        for lookup in module._lookups if _is_sharded(module) else ():
+        for lookup in lookups(module) or ():
             for kernel in (x for x in lookup.modules() if hasattr(x, "emb_module")):
                 tables = ",".join(table.name for table in kernel.config.embedding_tables)
                 yield f"{name}.{tables}".lstrip("."), kernel.emb_module
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return _is_from("torchrec", module) and hasattr(module, "_lookups")
-
-
-def _is_from(package: str, module: nn.Module) -> bool:
-    return any(cls.__module__.startswith(package) for cls in type(module).__mro__)
 
 
 def _hook(name: str, read: Callable[..., Batch], every: int) -> Callable[..., None]:
@@ -88,7 +81,8 @@ def _reader(module: nn.Module) -> Callable[..., Batch] | None:
     if isinstance(module, nn.Embedding):
         return _look_ups
     has_tables = hasattr(module, "feature_table_map") or hasattr(module, "weights_offsets")
-    return _batched_tables if has_tables and _is_from("fbgemm_gpu", module) else None
+    is_fbgemm = any(cls.__module__.startswith("fbgemm_gpu") for cls in type(module).__mro__)
+    return _batched_tables if has_tables and is_fbgemm else None
 
 
 def _look_ups(module: nn.Module, ids: Tensor, *_: Any, **__: Any) -> Batch:

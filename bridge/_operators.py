@@ -8,26 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from funclip.bridge._memory.gradients import is_dtensor, is_wide
-from funclip.bridge._ranks.groups import is_fsdp1
-
-
-def is_traced() -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
-def check_not_traced() -> None:
-    if torch._C._len_torch_dispatch_stack() and get_proxy_mode() is not None:
-        raise RuntimeError(
-            "This call can't be traced, and the graph would not clip. Only the drop-in functions "
-            "can be, on gradients that aren't sharded."
-        )
+from funclip.bridge._compat.torch_tensors import is_fsdp1
+from funclip.bridge._grads.gradients import has_float64, is_dtensor
 
 
 def operands(tensors: Any, take_grads: bool) -> list[Tensor] | None:
@@ -52,7 +35,7 @@ def operator(function: Callable[..., Tensor | None]) -> Any:
 
     @op.register_fake
     def fake(tensors: list[Tensor], *rest: Any) -> Tensor | None:
-        dtype = torch.float64 if is_wide(tensors) else torch.float32
+        dtype = torch.float64 if has_float64(tensors) else torch.float32
         return tensors[0].new_empty((), dtype=dtype) if has_norm else None
 
     @op.register_vmap

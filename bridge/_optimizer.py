@@ -15,25 +15,26 @@ from torch import Tensor
 from funclip._base.trees import PyTree
 from funclip._steps.limits import Limit
 from funclip._transforms.fixed import clip_by_global_norm, clip_by_value
-from funclip._transforms.stable_limit import MAX_STEP, Bound, StableLimit
-from funclip.bridge import _carrier
-from funclip.bridge._binding import Binding
-from funclip.bridge._callers import scaler_findings
+from funclip._transforms.stabilize import stable_clipper
+from funclip._transforms.stable_limit import MAX_STEP, Bound
+from funclip.bridge._compat.engines import check_not_under_zero
+from funclip.bridge._compat.torch_amp import SCALER_ATTRIBUTES, UnscalesItself, current_scaling
+from funclip.bridge._compat.torch_optim import StepMethod
+from funclip.bridge._compat.torchrec import is_keyed
 from funclip.bridge._functional import as_limit, clip_grad_value_
-from funclip.bridge._fused import Fused
-from funclip.bridge._inner import (
-    Several,
-    Step,
-    check_wrappable,
-    is_keyed,
-    warn_of_updates_in_backward,
-)
-from funclip.bridge._memory.gradients import plain
-from funclip.bridge._parameters import optimizer_parameters
+from funclip.bridge._grads.gradients import plain
+from funclip.bridge._optim import carrier
+from funclip.bridge._optim.checks import check_wrappable, warn_of_updates_in_backward
+from funclip.bridge._optim.closures import clipped_step
+from funclip.bridge._optim.early import fingerprint, is_unchanged
+from funclip.bridge._optim.several import Several
+from funclip.bridge._optim.stand_in import OptimizerWrapper
 from funclip.bridge._ranks.groups import Groups, ParamToGroups
-from funclip.bridge._runner import TORCH_EPS
-from funclip.bridge._settings import Settings
-from funclip.bridge._wrapper import OptimizerWrapper
+from funclip.bridge._step.binding import Binding
+from funclip.bridge._step.fused import Fused
+from funclip.bridge._step.settings import Settings
+from funclip.bridge._step.stateful import StatefulStep
+from funclip.bridge._step.step import TORCH_EPS
 
 
 class GradientClipping(Enum):
@@ -44,7 +45,7 @@ class GradientClipping(Enum):
     NONE = "none"
 
 
-class GradientClippingOptimizer(OptimizerWrapper):
+class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
     """Wraps any optimizer, so that `step` unscales, clips, and skips bad steps.
 
     Under a `torch.amp.GradScaler`, just call `scaler.step(optimizer)`.
@@ -77,9 +78,6 @@ class GradientClippingOptimizer(OptimizerWrapper):
         >>> optimizer.last_total_grad_norm
         tensor(5.)
     """
-
-    # GradScaler then leaves the gradients scaled, and hands us `grad_scale` and `found_inf`.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -132,28 +130,22 @@ class GradientClippingOptimizer(OptimizerWrapper):
         self._has_history = self._mode is None or settings.skip_rule is not None
         watched = track_grad_norm or settings.log_every > 0 or self._mode is GradientClipping.NORM
         settings = replace(settings, measures=self._has_history or watched)
-        self._bound = Binding(named := optimizer_parameters(inner), settings)
-        self._steps, self._fused = list(map(Step, self._parts)), Fused(self._parts)
+        self._bound = Binding(inner, settings)
+        self._steps, self._fused = list(map(StepMethod, self._parts)), Fused(self._parts)
         self._last_norm: Tensor | None = None
         self._loss_scale: Tensor | None = None
         self._early: tuple[Tensor, bool] | None = None  # what clip_grad_norm_ left, and its verdict
         self._entry, self._has_checked = None, False
         if settings.measures or self._mode is GradientClipping.VALUE:
-            warn_of_updates_in_backward(inner, named)
+            warn_of_updates_in_backward(inner)
         if self._has_history and is_keyed(inner):
-            self._entry = _carrier.KeyedEntry(self._binding, inner)
+            self._entry = carrier.KeyedEntry(self._binding, inner)
+        self._make_room()
 
-    @property
-    def param_groups(self) -> Any:
-        groups = self._optimizer.param_groups
-        # A flattened distributed checkpoint restores only the keys that the live groups have.
-        if self._has_history and self._entry is None and groups:
-            groups[0].setdefault(_carrier.KEY, None)
-        return groups
-
-    @param_groups.setter
-    def param_groups(self, groups: Any) -> None:
-        self._optimizer.param_groups = groups
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_bound" in state:  # it was pickled with the parameters alone
+            self._bound.owner = self._optimizer
 
     @property
     def last_total_grad_norm(self) -> Tensor | None:
@@ -163,12 +155,11 @@ class GradientClippingOptimizer(OptimizerWrapper):
     @torch.compiler.disable
     def compute_total_grad_norm(self) -> tuple[Tensor, list[Tensor]]:
         """The norm, and this rank's gradients that aren't empty, shards first. Nothing changes."""
-        binding = self._binding()
-        shards = binding.settings.groups.shards_of
-        kinds = [*dict.fromkeys(filter(None, (shards.get(id(p)) for p in binding.parameters))), ()]
-        ordered = sorted(binding.parameters, key=lambda p: kinds.index(shards.get(id(p), ())))
+        parameters, shards = self._bound.follow(), self._bound.settings.groups.shards_of
+        kinds = [*dict.fromkeys(filter(None, (shards.get(id(p)) for p in parameters))), ()]
+        ordered = sorted(parameters, key=lambda p: kinds.index(shards.get(id(p), ())))
         grads = [plain(p.grad) for p in ordered if p.grad is not None]
-        return binding.norm(), [grad for grad in grads if grad.numel()]
+        return self._bound.norm(), [grad for grad in grads if grad.numel()]
 
     @torch.compiler.disable
     def clip_grad_norm_(self, *, value: Tensor | float | None = None) -> Tensor:
@@ -177,10 +168,8 @@ class GradientClippingOptimizer(OptimizerWrapper):
         If the gradients then stay as they are, `step` doesn't clip them again. The step is judged
         now, so `skip_loss_above` needs the loss here, as `value`.
         """
-        self._last_norm, go_on = self._binding().clip_(
-            Fused([]), loss=value, stepper=self._optimizer
-        )
-        self._early, self._loss_scale = (self._bound.local_norms(), go_on), None
+        self._last_norm, should_step = StatefulStep(self._bound, self._optimizer).run(value)
+        self._early, self._loss_scale = (fingerprint(self._bound), should_step), None
         return self._last_norm
 
     @torch.compiler.disable
@@ -189,84 +178,64 @@ class GradientClippingOptimizer(OptimizerWrapper):
         if not self._bound.settings.measures and self._last_norm is None:
             raise ValueError("Nothing is measured. Pass track_grad_norm=True.")
         scale = {} if self._loss_scale is None else {"loss_scale": self._loss_scale.clone()}
-        return self._binding().metrics() | scale
+        return self._bound.history.metrics() | scale
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
-        return self._binding().leaf_norms()
+        return self._bound.leaf_norms()
 
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Clip and step. A closure's gradients are clipped each time that it is called.
 
         Further arguments go to the inner optimizer's `step`, but for `skip_loss_above`'s `value`.
         """
-        first, *others = self._steps
         value = None if self._bound.settings.loss_rule is None else kwargs.pop("value", None)
-        clipped: list[list[Tensor | None]] = []
+        if not self._has_checked:  # what is wrong with an optimizer shows at its first step
+            check_not_under_zero()
+        if isinstance(self._optimizer, Several):
+            self._optimizer.pass_on_momentum()
 
-        def clipping_closure() -> Any:
-            loss = None if closure is None else torch.enable_grad()(closure)()
-            if not self._clip(loss if value is None else value):
-                raise _Skipped(loss)
-            clipped[:] = [self._watched_gradients()]
-            return loss
+        def clip(loss: Any) -> bool:
+            return self._clip(loss if value is None else value)
 
+        watched = () if self._has_checked else self._bound.follow()
         try:
-            if closure is None or others or first.ignores_closure:
-                loss = clipping_closure()
-                results = [step(None, *args, **kwargs) for step in self._steps]
-                result = results[0] if closure is None else loss
-            else:
-                result = first(clipping_closure, *args, **kwargs)
-        except _Skipped as skipped:
-            return skipped.args[0]
-        finally:
+            result, stepped = clipped_step(self._steps, clip, watched, closure, (args, kwargs))
+            self._fused.release()  # not in a `finally`, which Ctrl-C could interrupt in its turn
+        except BaseException:
             self._fused.release()
-        if not clipped:
-            raise RuntimeError(
-                "The optimizer never called its closure, so it stepped on gradients that were not "
-                "clipped. Run the backward pass yourself, and call step() without a closure."
-            )
-        pairs = zip(self._watched_gradients(), clipped[0], strict=False)
-        self._has_checked = True
-        if any(now is not None and now is not then for now, then in pairs):
-            warnings.warn(
-                "The optimizer replaced gradients inside its `step`, after they were clipped. If "
-                "it makes them there, wrap the optimizer that it calls instead.",
-                stacklevel=3,
-            )
+            for name in SCALER_ATTRIBUTES:  # a scaler would multiply its next scale by this one
+                vars(self).pop(name, None)
+            raise
+        self._has_checked |= stepped
         return result
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._binding().check_can_grow()
+        self._bound.history.check_can_grow(self._bound.policy)
         super().add_param_group(param_group)
 
     @torch.compiler.disable
     def _clip(self, loss: Any) -> bool:
         """Whether to go on with the step."""
-        binding, early, self._early = self._binding(), self._early, None
-        scale, found_inf = scaler_findings(self, self._parts)
-        # One rank may have no gradients to see a change in, yet must join the others' collectives.
-        if early is not None and all(
-            binding.peers().exchange(binding.has_norms(early[0])).values()
-        ):
-            if scale is not None:
+        binding, early, self._early = self._bound, self._early, None
+        scaling = current_scaling(self, self._parts)
+        if early is not None and is_unchanged(binding, early[0]):
+            if scaling.scale is not None:
                 raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
-            return early[1] and not found_inf
-        self._last_norm = None
-        if all(p.is_meta for p in binding.parameters):
+            return early[1] and not scaling.found_inf
+        self._last_norm, parameters = None, binding.follow()
+        if all(p.is_meta for p in parameters):
             return True
-        if binding.agreed_plan().measures or found_inf is not None:
-            self._loss_scale = None if scale is None else scale.reshape(()).clone()
-            making_state = self._may_be_making_state()
-            if making_state and loss is None and binding.settings.loss_rule and binding.norm() == 0:
-                return True  # a checkpointer has no loss to give
-            findings = self._loss_scale, found_inf, making_state, loss, self._optimizer
-            self._last_norm, go_on = binding.clip_(self._fused, *findings)
-            return go_on
-        if self._mode is GradientClipping.VALUE:
-            clip_grad_value_(binding.parameters, self._limit)
-        return True
+        if not binding.agreed_plan(parameters).measures and scaling.found_inf is None:
+            if self._mode is GradientClipping.VALUE:
+                clip_grad_value_(parameters, self._limit)
+            return True
+        self._loss_scale, making_state = scaling.scale, self._may_be_making_state()
+        if making_state and loss is None and binding.settings.loss_rule and binding.norm() == 0:
+            return True  # a checkpointer has no loss to give
+        step = StatefulStep(binding, self._optimizer, scaling, self._fused)
+        self._last_norm, should_step = step.run(loss, ignore_zero=making_state)
+        return should_step
 
     def _may_be_making_state(self) -> bool:
         """Checkpointers step on zeros to make an optimizer's state. No history may learn that."""
@@ -276,31 +245,29 @@ class GradientClippingOptimizer(OptimizerWrapper):
         rates = (group.get("lr", 1) for group in self._optimizer.param_groups)
         return self._has_history and all(getattr(x, "is_cpu", True) and x == 0 for x in rates)
 
-    def _watched_gradients(self) -> list[Tensor | None]:
-        """The gradients, to see if the optimizer replaces them. One that does will at once."""
-        # torchrec's tables make a new view each time that they are asked.
-        parameters = () if self._has_checked else self._bound.parameters
-        return [p.grad for p in parameters if type(p).grad is Tensor.grad]
-
     def _binding(self) -> Binding:
-        self._bound = self._bound.following_groups(self._optimizer)
         return self._bound
 
+    def _make_room(self) -> None:
+        if self._has_history and self._entry is None:
+            carrier.make_room(self._optimizer)
+
     def _save(self) -> dict[str, Any]:
+        self._make_room()
         with self._entry.hidden() if self._entry else nullcontext():
             saved = self._optimizer.state_dict()
-        ours = self._binding().state_dict() if self._has_history else None
-        return _carrier.attach(saved, ours, is_keyed(self))
+        ours = self._bound.state_dict() if self._has_history else None
+        return carrier.attach(saved, ours, is_keyed(self))
 
     def _load(self, state_dict: Mapping[str, Any]) -> None:
-        bare, ours = _carrier.detach(state_dict)
-        commit = None if ours is None else self._binding().stage(ours)
+        bare, ours, is_dropped = carrier.detach(state_dict)
+        commit = self._bound.expect_old_run if ours is None else self._bound.prepare_load(ours)
         with self._entry.hidden() if self._entry else nullcontext():
             self._optimizer.load_state_dict(bare)
-        if commit:
-            commit()
-        else:
-            self._binding().expect_old_run()
+        commit()
+        self._make_room()
+        if is_dropped:
+            self._bound.forget()
 
 
 def stabilize(
@@ -341,15 +308,9 @@ def stabilize(
         raise TypeError("optimizer must be torch's. For optax, use funclip.stabilize.")
     if isinstance(optimizer, OptimizerWrapper):
         raise ValueError("The optimizer clips already. Give stabilize the plain one.")
-    rule = StableLimit(min_norm, max_norm, max_step).as_rule()
-    clipper = clip_by_global_norm(
-        rule, layer_axes=layer_axes, track_leaves=track_leaves, float64=float64
-    )
+    measuring = {"layer_axes": layer_axes, "track_leaves": track_leaves, "float64": float64}
+    clipper = stable_clipper(min_norm, max_norm, max_step, **measuring)
     return GradientClippingOptimizer(optimizer, clipper, skip_nonfinite=True, **options)
-
-
-class _Skipped(Exception):
-    """Leaves the inner optimizer's step from within its closure, with the loss."""
 
 
 def _mode(clipping: object) -> GradientClipping:

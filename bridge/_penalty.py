@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from funclip._transforms.penalty import check_batch, check_penalty, penalize
-from funclip.bridge._memory.gradients import is_dtensor
-from funclip.bridge._parameters import Tensors, as_list, distinct
+from funclip.bridge._grads.gradients import is_dtensor
+from funclip.bridge._grads.parameters import Tensors, as_list, distinct
 
 
 def gradient_penalty(

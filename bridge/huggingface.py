@@ -5,11 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
 
-from funclip.bridge._callback import HIDDEN, Callback
-from funclip.bridge._callers import caller
-from funclip.bridge._checkpoint import from_bytes, to_bytes
+from funclip.bridge._callback import Callback
+from funclip.bridge._compat.engines import HIDDEN
+from funclip.bridge._compat.transformers import GRAD_NORM, patch, running_trainer, unpatch
+from funclip.bridge._state.checkpoint import from_bytes, to_bytes
 
 __all__ = ["ClipCallback"]
 
@@ -27,72 +30,53 @@ class ClipCallback(Callback, TrainerCallback):
                 f"max_grad_norm is {args.max_grad_norm}, so the Trainer would clip first, and hide "
                 "every spike. Pass max_grad_norm=0 to TrainingArguments."
             )
-        if (frame := caller(Trainer)) is None:
-            raise RuntimeError("This callback needs a transformers.Trainer to call it.")
-        trainer = frame.f_locals["self"]
+        self._trainer = trainer = running_trainer()
         if trainer.is_deepspeed_enabled:
             raise ValueError(f"DeepSpeed {HIDDEN}")
         packed = state.stateful_callbacks.get("funclip")
-        saved = [from_bytes(base64.b64decode(packed))] if isinstance(packed, str) else None
+        saved = None if packed is None else [_unpacked(packed)]
         self._bind(objects["model"], [objects["optimizer"].optimizer], saved)
-        state.stateful_callbacks["funclip"] = _WhenSaved(self._packed)
-        # Callbacks can't add to the logs before TensorBoard's reads them, or spare the Trainer
-        # its own measurement. Its methods can.
-        if not isinstance(trainer.log, _Log):
-            trainer.log = _Log(trainer.log)
-        trainer.log.callback, trainer._get_grad_norm = self, _no_norm
-        if self._settings.loss_rule is not None:  # nor are they shown each step's loss
-            original = getattr(trainer.training_step, "original", trainer.training_step)
-            trainer.training_step = _TrainingStep(original, self)
-        self._trainer, self._losses = trainer, []
+        patch(trainer, "log", self._log)
+        patch(trainer, GRAD_NORM, self._grad_norm)
+        patch(state, "save_to_json", self._save)
+        if self._settings.loss_rule is not None:
+            patch(trainer, "training_step", self._training_step)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        accelerated = objects["optimizer"]
-        self._clip(0, objects["model"], accelerated.optimizer, accelerated.scaler)
+        self._check_gradients_arrive()
+        norm = self._clip(self._bindings[0], objects["optimizer"].scaler)
+        if (promised := vars(self).pop("_norm", None)) is not None:
+            promised.copy_(norm)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         state.stateful_callbacks["funclip"] = self._packed()
-        trainer = vars(self).pop("_trainer")
-        trainer.log = trainer.log.original
-        del trainer._get_grad_norm
-        if self._settings.loss_rule is not None:
-            trainer.training_step = trainer.training_step.original
+        unpatch(vars(self).pop("_trainer"))
+        unpatch(state)
+
+    def _log(self, log: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:  # a training step's, and not an evaluation's
+            logs.update({name: x.item() for name, x in self.metrics().items()})
+        log(logs, *args, **kwargs)
+
+    def _grad_norm(self, *_: Any, **__: Any) -> Tensor:
+        """The Trainer asks just before we measure. Spare it a pass, and fill this in then."""
+        self._norm = torch.zeros((), device=self._bindings[0].history.device)
+        return self._norm
+
+    def _training_step(self, step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        self._note_loss(loss := step(*args, **kwargs))  # already a share of the step's loss
+        return loss
+
+    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._trainer.state.stateful_callbacks["funclip"] = self._packed()
+        save(*args, **kwargs)
 
     def _packed(self) -> str:
         return base64.b64encode(to_bytes(self._bindings[0].state_dict())).decode()
 
 
-class _Log:
-    callback: ClipCallback
-
-    def __init__(self, original: Callable[..., None]) -> None:
-        self.original = original
-
-    def __call__(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs:  # a training step's, and not an evaluation's
-            logs.update({name: x.item() for name, x in self.callback.metrics().items()})
-        self.original(logs, *args, **kwargs)
-
-
-class _TrainingStep:
-    def __init__(self, original: Callable[..., Any], callback: ClipCallback) -> None:
-        self.original, self.callback = original, callback
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        loss = self.original(*args, **kwargs)  # already divided by the number of micro-batches
-        self.callback._losses.append(loss.detach().float())
-        return loss
-
-
-class _WhenSaved:
-    """The Trainer deep-copies its state to save it, and so gets ours as it is at that moment."""
-
-    def __init__(self, packed: Callable[[], str]) -> None:
-        self.packed = packed
-
-    def __deepcopy__(self, memo: object) -> str:
-        return self.packed()
-
-
-def _no_norm(model: object, grad_norm: object = None) -> None:
-    return None
+def _unpacked(packed: Any) -> dict[str, Any]:
+    try:
+        return from_bytes(base64.b64decode(packed))
+    except TypeError as error:
+        raise ValueError(f"The clipper's state is damaged: {error}") from error

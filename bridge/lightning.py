@@ -1,11 +1,13 @@
 """funclip in Lightning."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from lightning import pytorch as pl
 
-from funclip.bridge._callback import HIDDEN, Callback
+from funclip.bridge._callback import Callback
+from funclip.bridge._compat.engines import HIDDEN
 
 __all__ = ["ClipCallback"]
 
@@ -18,7 +20,8 @@ class ClipCallback(Callback, pl.Callback):
     """
 
     _saved: list[Any] | None = None  # Lightning restores callbacks before it makes optimizers
-    _has_backward = False
+    _backward_passes = 0  # since the last step
+    _batch_has_backward = _batch_has_step = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if trainer.gradient_clip_val:
@@ -26,36 +29,55 @@ class ClipCallback(Callback, pl.Callback):
         if stage == "fit" and isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
             raise ValueError(f"DeepSpeed {HIDDEN}")
 
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._saved = None  # a checkpoint that was loaded to validate is not the next fit's
+
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._bind(pl_module, trainer.optimizers, vars(self).pop("_saved", None))
+        self._logged: set[str] = set()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._batch_has_backward = self._batch_has_step = False
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
     ) -> None:
+        self._backward_passes, self._batch_has_backward = self._backward_passes + 1, True
         if self._settings.loss_rule is not None:
             scaler, loss = getattr(trainer.precision_plugin, "scaler", None), loss.detach().float()
-            self._losses.append(
-                loss if scaler is None else loss / scaler.scale(torch.ones_like(loss))
-            )
-
-    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._has_backward = True
+            self._note_loss(loss if scaler is None else loss / scaler.scale(torch.ones_like(loss)))
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Any
     ) -> None:
-        if pl_module.automatic_optimization and not self._has_backward:
-            return  # training_step gave None, and Lightning will leave the scaler alone
-        self._has_backward = False
+        passes, self._backward_passes = self._backward_passes, 0
         scaler = getattr(trainer.precision_plugin, "scaler", None)
+        # Under a scaler, Lightning drops the whole step if the last training_step gave None.
+        has_loss = self._batch_has_backward if scaler else passes
+        if pl_module.automatic_optimization and not has_loss:
+            self._losses = []
+            return
+        if passes:
+            self._check_gradients_arrive()
         # Lightning has divided each loss by this many, even where an epoch ends on fewer.
         weight = trainer.accumulate_grad_batches / max(len(self._losses), 1)
-        self._clip(trainer.optimizers.index(optimizer), pl_module, optimizer, scaler, weight)
-        pl_module.log_dict(self.metrics())
+        self._clip(self._bindings[trainer.optimizers.index(optimizer)], scaler, weight)
+        self._batch_has_step = True
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
+    ) -> None:
+        if self._batch_has_step:
+            theirs = trainer.callback_metrics.keys() - self._logged
+            ours = {name: x for name, x in self.metrics().items() if name not in theirs}
+            self._logged |= ours.keys()
+            pl_module.log_dict(ours)
 
     def state_dict(self) -> dict[str, Any]:
         states = self._saved or [binding.state_dict() for binding in self._bindings]
         return {"optimizers": states} if states else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if not (isinstance(state_dict, Mapping) and isinstance(state_dict.get("optimizers"), list)):
+            raise ValueError('The state is damaged: it must have a list under "optimizers".')
         self._saved = state_dict["optimizers"]

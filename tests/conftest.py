@@ -41,6 +41,10 @@ if jax.device_count() < 4:
     collect_ignore.append("core/sharded")  # test_sharded.py runs these on four devices
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-routes", action="store_true", help="every bridge test on every route")
+
+
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would start the few longest tests last
 

@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import funclip
 from funclip import bridge
-from funclip.bridge._memory.crossing import HOST, ROUTES
+from funclip.bridge._xla.routes import HOST, ROUTES
 
 ORDERS = [2, 1, math.inf, 0, -1]
 NORM, VALUE = bridge.GradientClipping.NORM, bridge.GradientClipping.VALUE

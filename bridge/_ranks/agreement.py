@@ -1,10 +1,11 @@
 """Settings that shape the collectives must match on all ranks, or a step would hang."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from funclip.bridge._memory.gradients import Gradients
+from funclip._steps.policy import Policy
+from funclip.bridge._grads.gradients import Gradients
 from funclip.bridge._ranks.groups import Groups
 
 
@@ -30,8 +31,15 @@ class Plan(NamedTuple):
         return slice(sum(counts[:stage]), sum(counts[: stage + 1]))
 
 
-def agree(gradients: Gradients, groups: Groups, plan: Plan, settings: dict[str, Any]) -> Plan:
-    """The plan for all ranks. If their `settings` differ, all raise."""
+def agree(gradients: Gradients, groups: Groups, plan: Plan, policy: Policy) -> Plan:
+    """The plan for all ranks. If their policies need different collectives, all raise."""
+    settings = {
+        "norm_type": policy.order.p,
+        "the kind of clipper": (type(policy.grouping).__name__, policy.bounds_norm),
+        "skipping": policy.skip_rule is not None,
+        "skip_loss_above": policy.loss_rule is not None,
+        "the groups": tuple((k, x.bounds_norm) for k, x in policy.groups.items()),
+    }
     shards = [groups.shards_of.get(id(p), ()) for p in gradients.parameters]
     counts: dict[tuple[int, ...], list[tuple[int, int]]] = {}
     for their_groups in groups.shards:

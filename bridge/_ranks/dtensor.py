@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funclip.bridge._memory.crossing import upload
-from funclip.bridge._memory.gradients import is_dtensor
+from funclip.bridge._grads.gradients import is_dtensor
 from funclip.bridge._ranks.collectives import all_reduce
+from funclip.bridge._xla.routes import upload
 
 
 class Held(IntEnum):

@@ -11,27 +11,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funclip._base.order import ABSENT, MAXIMUM, Order
-from funclip.bridge._memory.crossing import Vector, as_tensor, upload
-from funclip.bridge._memory.gradients import Gradients, is_dtensor, is_wide
+from funclip.bridge._compat.torch_tensors import is_fsdp1
+from funclip.bridge._grads.gradients import Gradients, has_float64, is_dtensor
 from funclip.bridge._ranks.collectives import all_gather, gather_objects
 from funclip.bridge._ranks.dtensor import MeshGradients
-from funclip.bridge._ranks.groups import Groups, Shards, is_fsdp1
+from funclip.bridge._ranks.groups import Groups, Shards
+from funclip.bridge._xla.calls import Vector
+from funclip.bridge._xla.routes import upload
 
 
 def gather(
     parameters: Sequence[Tensor],
     groups: Groups,
     grads: Sequence[Tensor | None] | None = None,
-    wide: bool = False,
-    stops: int = 0,
+    float64: bool = False,
+    raising: int = 0,
 ) -> Gradients:
-    """This call's gradients. See `DistributedGradients` for `stops`."""
+    """This call's gradients. See `DistributedGradients` for `raising`."""
     grads = [p.grad for p in parameters] if grads is None else grads
     if dist.is_available() and dist.is_initialized():
-        spread = DistributedGradients(parameters, grads, wide, groups, stops)
+        spread = DistributedGradients(parameters, grads, float64, groups, raising)
         if spread.meshes or spread.fault or groups.shards or groups.pipeline is not None:
             return spread
-    return Gradients(parameters, grads, wide)
+    return Gradients(parameters, grads, float64)
 
 
 class Section(NamedTuple):
@@ -45,19 +47,20 @@ class DistributedGradients(Gradients):
     """The collectives follow the parameters, since gradients may be None. All ranks call together.
 
     Args:
-        stops: stands for the settings under which this rank raises, and asks the others for names.
+        raising: stands for the settings under which this rank raises, and asks others for names.
     """
 
     def __init__(
         self,
         parameters: Sequence[Tensor],
         grads: Sequence[Any],
-        wide: bool,
+        float64: bool,
         groups: Groups,
-        stops: int,
+        raising: int,
     ) -> None:
-        super().__init__(parameters, grads, wide or is_wide(parameters))  # as on the other ranks
-        self.groups, self.stops = groups, stops
+        float64 = float64 or has_float64(parameters)  # as on the ranks that have their gradients
+        super().__init__(parameters, grads, float64)
+        self.groups, self.raising = groups, raising
         self.fault = ""  # why no norm can be taken
         self.plain: dict[Shards, list[int]] = {shards: [] for shards in (*groups.shards, ())}
         on_mesh: dict[Any, list[int]] = defaultdict(list)
@@ -86,8 +89,7 @@ class DistributedGradients(Gradients):
             )
 
     def summed(self) -> list[Tensor | None]:
-        sums = self._settled[0]
-        return [sums.get(slot, grad) for slot, grad in enumerate(self.local)]
+        return [self._sums.get(slot, grad) for slot, grad in enumerate(self.local)]
 
     def norms(
         self,
@@ -102,13 +104,12 @@ class DistributedGradients(Gradients):
         # Unscaled before the ranks meet, since their scales may differ.
         device, of = self.norms_device, self.summed() if of is None else of
         stacks = self.stacks if by_leaf else None
-        local = as_tensor(
-            self._measure(order, True, stacks.split(of) if stacks else of, scale), device
-        )
+        parts = stacks.split(of, self.parameters) if stacks else of
+        local = self._measure(order, True, parts, scale)
 
         def index(slots: list[int]) -> Tensor:
-            parts = [part for i in slots for part in stacks.ranges[i]] if stacks else slots
-            return upload(np.array(parts, int), device)
+            found = [part for i in slots for part in stacks.ranges[i]] if stacks else slots
+            return upload(np.array(found, int), device)
 
         def by_part(by_slot: Tensor | bool, slots: list[int]) -> Tensor | bool:
             if not stacks or isinstance(by_slot, bool):
@@ -120,9 +121,9 @@ class DistributedGradients(Gradients):
             return local[index(slots)] if by_leaf else _total(local[index(slots)], order)
 
         # Replicated tensors ride along, so that ranks agree even if one has a NaN or a None. So do
-        # two numbers whose maxima add up to 2**40 only if `stops` is the same on every rank.
-        stops = upload(np.array([self.stops, 2.0**40 - self.stops]), device)
-        copies, columns, slots = torch.cat([plain(self.plain[()]), stops]), [], []
+        # two numbers whose maxima add up to 2**40 only if `raising` is the same on every rank.
+        raising = upload(np.array([self.raising, 2.0**40 - self.raising]), device)
+        copies, columns, slots = torch.cat([plain(self.plain[()]), raising]), [], []
         for n, section in enumerate(self._settled[1]):
             norms = local[index(section.slots)] if n < len(self.meshes) else plain(section.slots)
             is_sharded = torch.zeros_like(norms, dtype=torch.bool)
@@ -134,29 +135,27 @@ class DistributedGradients(Gradients):
                 norms, is_sharded = torch.where(here, shards, largest), is_sharded | here
             columns.append(torch.stack([norms, is_sharded.double()]))
             slots += section.slots
-        copies, stops = copies.tensor_split([-2])
+        copies, raising = copies.tensor_split([-2])
         table = torch.cat([*columns, torch.stack([copies, torch.zeros_like(copies)])], dim=1)
         if by_leaf:
-            found, table = (
-                table,
-                torch.stack([torch.full_like(local, ABSENT), local.new_zeros(len(local))]),
-            )
+            found = table
+            table = torch.stack([torch.full_like(local, ABSENT), torch.zeros_like(local)])
             table[:, index(slots + self.plain[()])] = found
         else:
-            parts = [_total(table[0].where(table[1] == flag, ABSENT), order) for flag in (0, 1)]
-            table = torch.stack([torch.cat(parts), upload(np.arange(2.0), device)])
+            totals = [_total(table[0].where(table[1] == flag, ABSENT), order) for flag in (0, 1)]
+            table = torch.stack([torch.cat(totals), upload(np.arange(2.0), device)])
         if (pipeline := self.groups.pipeline) is not None:
             counts = self.stages if by_leaf and self.stages else [2] * pipeline.size()
             table = torch.nn.functional.pad(table, (0, max(1, *counts) - table.shape[1]))
-            rows = all_gather(torch.cat([table, stops[:, None]], dim=1), pipeline)
+            rows = all_gather(torch.cat([table, raising[:, None]], dim=1), pipeline)
             table = torch.cat([row[:, :n] for row, n in zip(rows, counts, strict=True)], dim=1)
-            stops = rows[:, :, -1].amax(0)
-        self._stops = stops
+            raising = rows[:, :, -1].amax(0)
+        self._raising = raising
         return table
 
     @property
-    def stops_agree(self) -> bool:  # type: ignore[override]
-        return bool(self._stops.sum() == 2.0**40)
+    def all_ranks_raise(self) -> bool:  # type: ignore[override]
+        return bool(self._raising.sum() == 2.0**40)
 
     def exchange(self, value: Any) -> dict[int, Any]:
         groups = [group for mesh in self.meshes for group in mesh.groups.values()]
@@ -170,22 +169,23 @@ class DistributedGradients(Gradients):
 
     def unscale_(self, factor: Vector) -> None:
         self.scale_(factor)
-        sums = Gradients(
-            self.parameters, list(map(self._settled[0].get, range(len(self.local)))), self.wide
-        )
+        values = [self._sums.get(slot) for slot in range(len(self.local))]
+        sums = Gradients(self.parameters, values, self.float64)
         sums.stacks = self.stacks
         sums.scale_(factor)
 
-    def clamp_(self, limit: Tensor | float) -> None:
-        before = {slot: total.clone() for slot, total in self._settled[0].items()}
+    def clamp_(self, limit: Any) -> None:
+        before = {slot: total.clone() for slot, total in self._sums.items()}
         if before:
             self.separate_()
         super().clamp_(limit)
-        for slot, after in self._settled[
-            0
-        ].items():  # a term shrinks in the ratio that its sum does
+        for slot, after in self._sums.items():  # a term shrinks in the ratio that its sum does
             if (term := self.local[slot]) is not None:
                 term.mul_(torch.where(before[slot] == after, 1, after / before[slot]))
+
+    @property
+    def _sums(self) -> dict[int, Tensor]:
+        return self._settled[0]
 
     @cached_property
     def _settled(self) -> tuple[dict[int, Tensor], list[Section]]:

@@ -61,11 +61,6 @@ class Groups:
 NO_GROUPS = Groups()
 
 
-def is_fsdp1(parameter: Tensor) -> bool:
-    """FSDP1 marks its rank-local parameters in no public way."""
-    return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
-
-
 def _check_group(name: str, group: object) -> None:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{name} needs process groups that include this rank, got {group!r}.")

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funclip.bridge._memory.gradients import is_dtensor
+from funclip.bridge._grads.gradients import is_dtensor
 from funclip.bridge._ranks.collectives import all_gather
 
 

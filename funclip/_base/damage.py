@@ -34,6 +34,10 @@ def _faults(state: PyTree, like: PyTree) -> Iterator[str]:
         for name, x in jax.device_get(history)._asdict().items():
             if not np.all(np.isfinite(x) & ((x >= 0) | (of_losses and name != "cursor"))):
                 yield f"{name} holds a negative or non-finite value"
+        if isinstance(history, AdaGCState):
+            references, counts = jax.device_get(history)
+            if np.any((references == 0) & (counts > 0)):
+                yield "reference_norms holds a zero, which would erase that gradient for good"
         if isinstance(history, NormWindow) and history.cursor >= 2 * len(history.recent_norms):
             yield "cursor is beyond its window"
     sound = states_of(_JUDGES, like)

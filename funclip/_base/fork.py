@@ -2,8 +2,6 @@
 
 import os
 
-from jax._src.xla_bridge import backends_are_initialized  # JAX has no public way to ask
-
 _ran_before_fork = _stranded = False
 
 
@@ -17,6 +15,9 @@ def check_not_forked() -> None:
 
 def _before() -> None:
     global _ran_before_fork
+    # JAX has no public way to ask. Imported here, a change in it can't break `import funclip`.
+    from jax._src.xla_bridge import backends_are_initialized
+
     _ran_before_fork = backends_are_initialized()
 
 

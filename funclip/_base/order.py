@@ -1,4 +1,4 @@
-"""The order of a norm. No other module knows about p or infinity."""
+"""The order p of a norm, and how norms of that order are taken, combined and rescaled."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,7 +12,7 @@ from funclip._base.checks import check_non_negative
 from funclip._base.order import Order
 from funclip._base.parts import Grouping
 from funclip._base.states import ClipState, LossState, SkipState
-from funclip._steps.limits import ReportedRule, Rule, TrustedRule
+from funclip._steps.limits import Limit, ReportedRule, Rule, TrustedRule, as_rule
 from funclip._steps.scaling import LossScale
 
 
@@ -72,3 +72,10 @@ class Policy:
             state = state._replace(loss_state=losses)
         detailed |= self.loss_rule is not None or isinstance(self.skip_rule, ReportedRule)
         return state._replace(skip_threshold=zero()) if detailed else state
+
+
+def skip_rules(above: Limit | None, loss_above: Limit | None) -> dict[str, Any]:
+    """The fields of a `Policy` that skips. With no limit given, it skips what is not finite."""
+    losses = None if loss_above is None else as_rule("skip_loss_above", loss_above, signed=True)
+    norms = as_rule("skip_above", jnp.inf if above is None else above)
+    return {"skip_rule": norms, "loss_rule": losses}

@@ -1,4 +1,4 @@
-"""The default that needs no tuning: a guard, and a rule that also looks at the optimizer's step."""
+"""The default: a guard, and a rule that also looks at the optimizer's step."""
 
 from typing import Any
 
@@ -61,7 +61,12 @@ def stabilize(
         >>> print(state.clip_state.grad_norm, state.clip_state.clip_threshold)
         500.0 0.75
     """
-    options = {"shard_specs": shard_specs, "track_leaves": track_leaves, "float64": float64}
-    rule = StableLimit(min_norm, max_norm, max_step).as_rule()
-    clipper = clip_by_global_norm(rule, layer_axes=layer_axes, **options)
+    options = {"layer_axes": layer_axes, "track_leaves": track_leaves, "float64": float64}
+    clipper = stable_clipper(min_norm, max_norm, max_step, shard_specs=shard_specs, **options)
     return guard(clipper, optimizer, **guard_options)
+
+
+def stable_clipper(
+    min_norm: Bound, max_norm: Bound | None, max_step: ArrayLike | None, **options: Any
+) -> optax.GradientTransformation:
+    return clip_by_global_norm(StableLimit(min_norm, max_norm, max_step).as_rule(), **options)

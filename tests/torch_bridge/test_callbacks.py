@@ -38,7 +38,9 @@ def clipping(trainer, tx, options):
     return [callback(tx, **options or {})] if tx else []
 
 
-def hugging_face(folder, tx=None, options=None, *, model=None, resume=None, fp16=False, **settings):
+def hugging_face(
+    folder, tx=None, options=None, *, model=None, resume=None, fp16=False, cls=None, **settings
+):
     transformers = need("transformers")
     callbacks = clipping("huggingface", tx, options)
     defaults = {"max_grad_norm": 0, "report_to": "none", "weight_decay": 0.1, "adam_epsilon": 0.1}
@@ -56,7 +58,7 @@ def hugging_face(folder, tx=None, options=None, *, model=None, resume=None, fp16
         **defaults | settings,
     )
     data = [{"labels": step // 2} for step in range(2 * END)]
-    trainer = transformers.Trainer(
+    trainer = (cls or transformers.Trainer)(
         model or Regression(), arguments, train_dataset=data, callbacks=callbacks
     )
     if fp16:  # Accelerate sets these only on an accelerator
@@ -215,3 +217,77 @@ def test_stabilize_in_lightning(tmp_path):
     weights, callback = fit(tmp_path, "stabilize", {"track_leaves": True})
     assert callback.metrics()["clip_rate"] > 0.5
     assert len(callback.leaf_norms()) == len(weights)
+
+
+def test_a_subclass_of_the_trainer_is_given_the_norm(tmp_path):
+    seen = []
+
+    class Reading(need("transformers").Trainer):
+        def _maybe_log_save_evaluate(self, loss, grad_norm, *args, **kwargs):
+            seen.append(float(grad_norm))
+            super()._maybe_log_save_evaluate(loss, grad_norm, *args, **kwargs)
+
+    _, logs, *_ = hugging_face(tmp_path, FIXED, cls=Reading)
+    assert_close(seen[:END], [entry["grad_norm"] for entry in logs])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("scaled", [False, True])
+def test_lightning_s_accumulation_may_end_with_no_loss(tmp_path, fused, scaled):
+    class Model(need("lightning_model").Model):
+        def training_step(self, batch):
+            return None if batch == 3 else super().training_step(batch)
+
+    def run(tx, **settings):
+        plugins, scaler = need("lightning.pytorch").plugins, torch.amp.GradScaler("cpu", 1024.0)
+        settings["plugins"] = [plugins.MixedPrecision("16-mixed", "cpu", scaler)] * scaled
+        model = Model(fused=fused and tx is not None)
+        return fit(tmp_path, tx, model=model, max_epochs=1, limit_train_batches=8, **settings)[0]
+
+    assert_close(run(FIXED), run(None, gradient_clip_val=0.5), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"skip_loss_above": 1e9}])
+def test_lightning_s_second_optimizer_may_start_late(tmp_path, options):
+    class Model(need("lightning_model").Model):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.zero_grad()
+            self.net[0].requires_grad_(bool(batch >= 2))
+            self.manual_backward(self.net(torch.ones(6)).square().sum())
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(self.net[i].parameters(), 0.01) for i in (0, 2)]
+
+    settings = {"accumulate_grad_batches": 1, "max_epochs": 1, "limit_train_batches": 4}
+    _, callback = fit(tmp_path, FIXED, options, model=Model(), **settings)
+    states = [x["state"] for x in callback.state_dict()["optimizers"]]
+    assert [state["clip_state/step_count"] for state in states] == [2, 4]
+
+
+def test_lightning_keeps_a_module_s_own_grad_norm(tmp_path):
+    class Model(need("lightning_model").Model):
+        def on_before_optimizer_step(self, optimizer):
+            self.log("grad_norm", -1.0, prog_bar=True)
+
+    fit(tmp_path, FIXED, model=Model())
+    logged = need("pandas").read_csv(next(tmp_path.glob("**/metrics.csv")))
+    assert set(logged["grad_norm"].dropna()) == {-1}
+    assert logged["clip_scale"].count() == END
+
+
+def test_lightning_forgets_a_checkpoint_that_it_only_validated(tmp_path):
+    class Model(need("lightning_model").Model):
+        def validation_step(self, batch):
+            pass
+
+    fit(tmp_path, ADAPTIVE)
+    (callback,), data = clipping("lightning", ADAPTIVE, {}), torch.utils.data.DataLoader(range(2))
+    options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+    trainer = need("lightning.pytorch").Trainer(max_steps=1, callbacks=[callback], **options)
+    trainer.validate(Model(), data, next(tmp_path.glob("**/*.ckpt")))
+    trainer.fit(Model(), data)
+    assert callback.state_dict()["optimizers"][0]["state"]["clip_state/step_count"] == 1

@@ -190,3 +190,9 @@ def test_bad_input_leaves_the_gradients_untouched(call, error, message):
     with pytest.raises(error, match=message):
         call(params)
     assert wide(params[0].grad).tolist() == [3, 4]
+
+
+def test_an_empty_generator_gets_torch_s_own_words():
+    with pytest.warns(UserWarning, match="generator") as caught:
+        [module.clip_grad_norm_((p for p in ()), 1.0) for module in (bridge, torch.nn.utils)]
+    assert str(caught[0].message) == str(caught[1].message)

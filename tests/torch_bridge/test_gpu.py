@@ -10,7 +10,7 @@ from tensors import grads_of, holding
 
 import funclip
 from funclip import bridge
-from funclip.bridge._memory.crossing import Route, route_of
+from funclip.bridge._xla.routes import Route, route_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -18,10 +18,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import funclip
 from funclip import bridge
 from funclip._base.order import Order
-from funclip.bridge._memory import squares
+from funclip.bridge._grads import squares
 from funclip.bridge._ranks.gradients import gather
 from funclip.bridge._ranks.groups import Groups
 
+pytestmark = pytest.mark.routes
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.cfloat, torch.cdouble]
 LAYOUTS = {
     "contiguous": lambda x: x,
@@ -185,7 +186,7 @@ def test_each_leaf_keeps_its_accuracy_beside_others_of_any_size(device, order, s
     torch.manual_seed(seed)
     sizes = torch.randint(1, 6000, (4,)).tolist()
     grads = [torch.randn(n, device=device) * 10.0**e for n, e in zip(sizes, cycle(exponents))]
-    found = gather(holding(*grads), Groups()).norms(Order(order), by_leaf=True)
+    found = gather(holding(*grads), Groups()).norms(Order(order), by_leaf=True)[0]
     assert_close(list(found), [true_norm(grad, order) for grad in grads])
 
 

@@ -11,7 +11,10 @@ from tensors import batch, holding, mlp
 import funclip
 from funclip import bridge
 from funclip.bridge import GradientClipping, GradientClippingOptimizer
-from funclip.bridge._memory import gradients
+from funclip.bridge._grads import gradients
+from funclip.bridge._ranks.gradients import gather
+from funclip.bridge._ranks.groups import Groups
+from funclip.bridge._step.fused import Fused
 
 NORM, VALUE, NONE = GradientClipping
 BY_HAND = {NORM: torch.nn.utils.clip_grad_norm_, VALUE: torch.nn.utils.clip_grad_value_}
@@ -234,3 +237,20 @@ def test_clipping_by_hand_before_unscaling_is_an_error():
     optimizer.clip_grad_norm_()
     with pytest.raises(RuntimeError, match="unscale_ first"):
         scaler.step(optimizer)
+
+
+def test_float16_with_a_factor_for_each_leaf_is_refused():
+    """Only one factor for all can be folded into the fused step, which unscales in float32."""
+    params = holding(*torch.full((2, 1), 2e-8 * 2**16).half())
+    inner, scaler = torch.optim.AdamW(params, fused=True), torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    with pytest.raises(ValueError, match="float16 gradients"):
+        scaler.step(bridge.GradientClippingOptimizer(inner, funclip.clip_by_leaf_norm(1.0)))
+
+
+def test_the_factor_is_folded_only_where_the_fused_step_reads_it():
+    params = holding([1.0])
+    fused, found = Fused([torch.optim.Adam(params, fused=True)]), gather(params, Groups())
+    assert fused.takes(found)
+    found.kinds = [found.kinds[0]._replace(device=torch.device("mps"))]
+    assert not fused.takes(found)

@@ -12,7 +12,7 @@ from tensors import batch, grads_of, holding, mlp
 import funclip
 from funclip import bridge
 from funclip.bridge import GradientClipping, GradientClippingOptimizer
-from funclip.bridge._memory import gradients
+from funclip.bridge._grads import gradients
 
 NORM, VALUE, NONE = GradientClipping
 

@@ -10,7 +10,7 @@ import rank_stacks as stacks
 from peers import need
 from resuming import DCP_OPTIONS
 
-from funclip.bridge._memory.crossing import Route
+from funclip.bridge._xla.routes import Route
 
 
 @contextmanager

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 
 import funclip
 from funclip import bridge
-from funclip.bridge._memory import crossing
-from funclip.bridge._memory.crossing import Route
+from funclip.bridge._xla import calls, routes
+from funclip.bridge._xla.routes import Route
 
+pytestmark = pytest.mark.routes
 NORM = bridge.GradientClipping.NORM
 READS = {"tolist", "numpy", "item", "__bool__", "__float__", "__int__"}
 
@@ -31,7 +32,7 @@ class Traffic(TorchFunctionMode):
         for owner, name, key in [
             (jax.dlpack, "from_dlpack", "imports"),
             (torch, "from_dlpack", "exports"),
-            (crossing.running_on, "__enter__", "launches"),
+            (calls.running_on, "__enter__", "launches"),
         ]:
             monkeypatch.setattr(owner, name, self.counted(getattr(owner, name), key))
 
@@ -62,7 +63,7 @@ def model(layers):
 @pytest.mark.parametrize("name", ["drop-in", *CLIPPERS])
 @pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
 def test_traffic_does_not_grow_with_the_tensors(monkeypatch, traffic, route, name):
-    monkeypatch.setitem(crossing.ROUTES, crossing.HOST, route)
+    monkeypatch.setitem(routes.ROUTES, routes.HOST, route)
 
     def count(params):
         if name == "drop-in":
@@ -123,8 +124,8 @@ def test_what_crossed_lives_until_the_stream_has_passed_it(on_device, monkeypatc
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="this jaxlib has an accelerator")
 def test_a_device_that_jax_lacks_is_decided_on_the_host():
-    assert crossing.route_of(torch.device("cuda:0")) is Route.HOST
-    assert crossing.route_of(torch.device("mps")) is Route.HOST_FLOAT32
+    assert routes.route_of(torch.device("cuda:0")) is Route.HOST
+    assert routes.route_of(torch.device("mps")) is Route.HOST_FLOAT32
 
 
 def test_a_device_without_float64_is_not_asked_for_it(monkeypatch):
@@ -136,7 +137,7 @@ def test_a_device_without_float64_is_not_asked_for_it(monkeypatch):
             assert "norm" not in function.__name__ or not is_wide
             return result
 
-    monkeypatch.setitem(crossing.ROUTES, crossing.HOST, Route.HOST_FLOAT32)
+    monkeypatch.setitem(routes.ROUTES, routes.HOST, Route.HOST_FLOAT32)
     for order in (2, 1, "inf", -1):
         params = holding(torch.full((99,), 1e30), torch.ones(99).half())
         with NoFloat64():
@@ -174,3 +175,15 @@ def test_a_skipped_first_step_leaves_fused_sgd_no_momentum(device):
     params[0].grad = torch.tensor([3.0, 4.0], device=device)
     optimizer.step()
     assert_close(inner.state[params[0]]["momentum_buffer"], [0.6, 0.8])
+
+
+def test_a_device_without_memory_is_refused():
+    with pytest.raises(ValueError, match="no memory"):
+        routes.route_of(torch.device("xla"))
+
+
+@pytest.mark.parametrize("rows", [2, 2**16])
+def test_a_huge_gradient_is_clipped_by_unit_and_not_zeroed(device, rows):
+    params = holding(torch.full((rows, 2), 1e36, device=device))
+    bridge.Clipper(params, funclip.adaptive_grad_clip(0.01))()
+    torch.testing.assert_close(params[0].grad, torch.full_like(params[0], 0.01))

@@ -11,7 +11,7 @@ from tensors import grads_of, holding
 
 import funclip
 from funclip import bridge
-from funclip.bridge._memory.overlap import overlapping
+from funclip.bridge._grads.overlap import overlapping
 
 pytestmark = pytest.mark.usefixtures("cpu_route")
 SHARED = {

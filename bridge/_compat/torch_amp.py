@@ -1,0 +1,50 @@
+"""What a GradScaler knows but doesn't pass on to the optimizer that it steps."""
+
+import traceback
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler, OptState
+
+SCALER_ATTRIBUTES = "grad_scale", "found_inf"  # it sets them on an optimizer for one step
+
+
+class Scaling(NamedTuple):
+    scale: Tensor | None = None  # if it is still in the gradients
+    found_inf: Tensor | None = None
+
+
+class UnscalesItself:
+    """A scaler leaves the gradients of such an optimizer scaled, and sets those attributes."""
+
+    _step_supports_amp_scaling = True
+
+
+def is_unscaled(scaler: GradScaler, optimizer: object) -> bool:
+    states = scaler._per_optimizer_states
+    return id(optimizer) in states and states[id(optimizer)]["stage"] is OptState.UNSCALED
+
+
+def current_scaling(wrapper: Any, inner: list[Any]) -> Scaling:
+    """That of the `GradScaler.step` that is running, which only the call stack shows.
+
+    The scaler may have been given a proxy of the `wrapper`. It also tracks each object by itself,
+    and so can't know that the `inner` ones were unscaled.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    call = next((x.f_locals for x in frames if x.f_code is GradScaler.step.__code__), {})
+    given = wrapper if "found_inf" in vars(wrapper) else call.get("optimizer")
+    if hasattr(type(given), "_step_supports_amp_scaling") and not isinstance(given, type(wrapper)):
+        return Scaling()  # an optimizer around ours, whose own job it is to unscale
+    scale, found_inf = map(getattr(given, "__dict__", {}).get, SCALER_ATTRIBUTES)
+    if found_inf is None:
+        return Scaling()
+    unscaled = [is_unscaled(call["self"], optimizer) for optimizer in inner if call]
+    if any(unscaled) and (scale is None or not all(unscaled)):
+        raise RuntimeError(
+            "The gradients were unscaled twice, or only some of them. Call scaler.unscale_ once, "
+            "on the wrapper, or not at all."
+        )
+    scale = None if scale is None or any(unscaled) else scale.reshape(()).clone()
+    return Scaling(scale, torch.as_tensor(found_inf))  # a plain 0 if there are no gradients

@@ -1,0 +1,1 @@
+"""What a gradient is in memory; measuring it; multiplying it."""

@@ -1,0 +1,98 @@
+"""What callers may pass as parameters."""
+
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+Tensors = Tensor | Iterable[Tensor]
+Parameters = Tensors | nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+# What DDP, torch.compile and the like put into the names of parameters.
+_WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
+
+
+def without_wrappers(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def as_list(name: str, tensors: object, stacklevel: int) -> list:
+    if isinstance(tensors, Tensor):
+        return [tensors]
+    if isinstance(tensors, str) or not isinstance(tensors, Iterable):
+        raise _not_tensors(name, tensors)
+    items = list(tensors)
+    if not items and isinstance(tensors, Iterator):
+        warnings.warn(
+            f"`{name}` is an empty generator, no gradient clipping will occur.",
+            stacklevel=stacklevel + 1,
+        )
+    return items
+
+
+def distinct(name: str, tensors: list) -> list[Tensor]:
+    """Each tensor once, so that a tied weight is counted and scaled once."""
+    for kind in set(map(type, tensors)):
+        if not issubclass(kind, Tensor):
+            raise _not_tensors(name, next(t for t in tensors if type(t) is kind))
+    return list({id(t): t for t in tensors}.values())
+
+
+def parameter_list(parameters: list, stacklevel: int) -> list[Tensor]:
+    found = distinct("parameters", parameters)
+    if found and not any(
+        isinstance(p, nn.Parameter) or p.requires_grad or p.grad is not None for p in found
+    ):
+        warnings.warn(
+            "None of `parameters` has or requires a gradient, so nothing is clipped. Pass the "
+            "parameters, not their gradients.",
+            stacklevel=stacklevel + 1,
+        )
+    return found
+
+
+def named_parameters(source: Parameters, stacklevel: int) -> dict[str, Tensor]:
+    """Parameters by their names, or by their positions if they come without."""
+    pairs = source.items() if isinstance(source, Mapping) else source
+    items = as_list("parameters", pairs, stacklevel + 1)
+    if not all(isinstance(x, tuple) and len(x) == 2 and isinstance(x[0], str) for x in items):
+        return {str(i): p for i, p in enumerate(distinct("parameters", items))}
+    names = {id(p): name for name, p in reversed(items)}
+    tensors = distinct("parameters", [p for _, p in items])
+    named = {names[id(p)]: p for p in tensors}
+    if len(named) < len(tensors):
+        raise ValueError("Two different parameters have the same name. Give each its own.")
+    return named
+
+
+def parameters_by_id(owner: Any) -> dict[int, Tensor]:
+    """Those that a module, an optimizer or a dict has now. Trainers add and swap them."""
+    if isinstance(owner, nn.Module | dict):
+        return {id(p): p for p in parameters_by_name(owner).values()}
+    return {id(p): p for group in owner.param_groups for p in group["params"]}
+
+
+def parameters_by_name(owner: Any, model: nn.Module | None = None) -> dict[str, Tensor]:
+    """An optimizer's are named by the `model`, by the names that it has, or by torchrec's keys."""
+    if isinstance(owner, nn.Module | dict):
+        return owner if isinstance(owner, dict) else dict(owner.named_parameters())
+    keys = getattr(owner, "params", None)
+    names = {id(p): key for key, p in keys.items()} if isinstance(keys, Mapping) else {}
+    for group in owner.param_groups:
+        names.update(zip(map(id, group["params"]), group.get("param_names", ()), strict=False))
+    names |= {id(p): name for name, p in model.named_parameters()} if model is not None else {}
+    tensors = distinct("params", list(parameters_by_id(owner).values()))
+    named = {names.get(id(p), str(i)): p for i, p in enumerate(tensors)}
+    if len(named) < len(tensors):  # two models in one optimizer may repeat a name
+        return {f"{i}/{names.get(id(p), '')}": p for i, p in enumerate(tensors)}
+    return named
+
+
+def _not_tensors(name: str, culprit: object) -> TypeError:
+    if isinstance(culprit, nn.Module):
+        return TypeError(f"`{name}` must be tensors, not modules. Pass model.parameters().")
+    return TypeError(
+        f"`{name}` must be a tensor or an iterable of tensors, not {type(culprit).__name__}."
+    )

@@ -1,1 +1,0 @@
-"""Gradients as memory: how they are found, measured, multiplied and shown to XLA."""

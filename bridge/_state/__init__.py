@@ -1,0 +1,1 @@
+"""What a clipper remembers: the names of its parts, its history, and checkpoints."""

@@ -1,0 +1,1 @@
+"""A step's gradients, on their way through measure, combine, decide and apply."""

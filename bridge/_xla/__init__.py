@@ -1,0 +1,1 @@
+"""Where XLA runs for a device, and how values get there and back."""

@@ -1,0 +1,111 @@
+"""Each lean on another library's insides. When one of these fails, that library has moved."""
+
+import inspect
+import os
+import subprocess
+import sys
+from copy import deepcopy
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peers import need
+from tensors import holding
+from torch._subclasses import FakeTensorMode
+
+from funclip import bridge
+from funclip.bridge._compat import torch_amp, torch_optim, torch_tensors, torchrec
+
+
+def test_the_multi_tensor_kernels():
+    tensors = [torch.tensor([3.0, 4.0]).half(), torch.tensor([6e4]).half()]
+    norms = torch_tensors.foreach_norm(tensors, 2, dtype=torch.float64)
+    assert [(x.item(), x.dtype) for x in norms] == [(5, torch.float64), (6e4, torch.float64)]
+    torch_tensors.foreach_mul_(tensors, [2.0, 1.0])
+    torch_tensors.foreach_mul_float16_(tensors, torch.tensor([2.0**-26]))  # too small for float16
+    assert tensors[1].item() == 6e4 * 2.0**-26
+
+
+def test_a_sparse_tensor_s_values_are_its_own():
+    with torch.sparse.check_sparse_tensor_invariants():
+        sparse = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,))
+    torch_tensors.uncoalesced_values(sparse).mul_(2)
+    assert sparse.to_dense().tolist() == [6, 0]
+
+
+def test_tracing_shows():
+    assert not torch_tensors.is_traced()
+    with FakeTensorMode():
+        assert torch_tensors.is_traced()
+        assert not torch_tensors.has_values(torch.ones(1))
+    assert torch.vmap(lambda x: x + torch_tensors.is_traced())(torch.zeros(1)) == 1
+
+
+def test_what_a_scaler_knows():
+    class Spy(torch.optim.SGD, torch_amp.UnscalesItself):
+        def step(self):
+            return torch_amp.current_scaling(self, [])
+
+    scaler, spy = torch.amp.GradScaler("cpu", 8.0), Spy(holding([16.0]))
+    scaler.scale(torch.ones(()))
+    assert tuple(scaler.step(spy)) == (8, 0)
+    scaler.update()
+    assert not torch_amp.is_unscaled(scaler, spy)
+    scaler.unscale_(spy)
+    assert torch_amp.is_unscaled(scaler, spy)
+
+
+def test_a_scheduler_s_patch_is_seen_through():
+    class Plain(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    inner = Plain(params := holding([4.0]), 1.0)
+    torch.optim.lr_scheduler.StepLR(inner, 5)
+    assert torch_optim.StepMethod(inner).ignores_closure
+    assert bridge.GradientClippingOptimizer(inner, "norm", 0.5).step(lambda: 7) == 7
+    assert params[0].item() == pytest.approx(0.5)
+
+
+def test_torch_keeps_hooks_where_we_look():
+    optimizer = torch.optim.SGD(holding([1.0]))
+    optimizer.register_state_dict_post_hook(lambda _, saved: {"seen": saved})
+    assert torch_optim.run_hooks(optimizer, "state_dict_post", {}) == {"seen": {}}
+
+
+@pytest.mark.usefixtures("torchrec")
+def test_torchrec_s_containers_are_opened():
+    optim = need("torchrec.optim")
+    keyed = optim.KeyedOptimizerWrapper({"w": holding([1.0])[0]}, torch.optim.SGD)
+    assert list(torchrec.keyed_parts(optim.CombinedOptimizer([keyed]))) == [keyed]
+
+
+def test_the_trainer_has_the_methods_that_we_patch():
+    transformers, compat = need("transformers"), need("funclip.bridge._compat.transformers")
+    assert f"self.{compat.GRAD_NORM}(" in inspect.getsource(transformers.Trainer)
+    assert "self.state.save_to_json(" in inspect.getsource(transformers.Trainer)
+    owner = SimpleNamespace(method=abs)
+    for _ in range(2):
+        compat.patch(owner, "method", lambda original, x: original(x) + 1)
+    assert (owner.method(-1), deepcopy(owner).method(-1)) == (2, 1)
+    compat.unpatch(owner)
+    assert owner.method is abs
+
+
+def test_a_step_that_zero_calls_is_refused():
+    """Its module's name is from DeepSpeed's source. DeepSpeed itself has not been run."""
+    optimizer = bridge.stabilize(torch.optim.SGD(params := holding([1.0])))
+    caller = {"__name__": "deepspeed.runtime.zero.stage_1_and_2", "optimizer": optimizer}
+    with pytest.raises(RuntimeError, match="DeepSpeed"):
+        exec("optimizer.step()", caller)
+    assert params[0].item() == 1
+
+
+def test_jax_still_reads_the_variable_that_we_set():
+    program = """
+import funclip.bridge
+from jaxlib import xla_client
+assert xla_client.generate_pjrt_gpu_plugin_options()["preallocate"] is False
+"""
+    environment = {k: x for k, x in os.environ.items() if "PREALLOCATE" not in k}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
