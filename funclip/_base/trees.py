@@ -1,7 +1,8 @@
 """Which leaves of a pytree are gradients, and what they are called."""
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -91,11 +92,14 @@ def leaf_ids(names: Sequence[str]) -> np.ndarray:
     return np.array([zlib.crc32(name.encode(errors="replace")) for name in names], np.uint32)
 
 
-def by_prefix(setting: str, prefix: PyTree) -> Callable[[KeyPath], Any]:
+def by_prefix(setting: str, prefix: PyTree, partly_of: PyTree = None) -> Callable[[KeyPath], Any]:
     """Look up a leaf's entry in a prefix of its tree. None and tuples of ints are entries.
 
     Names match, and not types. So a dict can describe any tree, and the whole tree's prefix
     serves the pruned trees that `masked` and `partition` hand over.
+
+    Args:
+        partly_of: the tree, if leaves may go without an entry. Each entry must then be of a leaf.
     """
 
     def is_entry(x: object) -> bool:
@@ -115,7 +119,18 @@ def by_prefix(setting: str, prefix: PyTree) -> Callable[[KeyPath], Any]:
                 return entries[name]
             if below.idx < len(entries[name]):  # the tree has a sequence here too
                 return entries[name][below.idx]
-        raise ValueError(f"{setting} has no entry for leaf {leaf_name(leaf)!r}.")
+        if partly_of is not None and isinstance(prefix, Mapping) and entries and not strays():
+            return None
+        hint = (
+            f" Its entry {strays()[0]!r} names none." if partly_of is not None and strays() else ""
+        )
+        raise ValueError(f"{setting} has no entry for leaf {leaf_name(leaf)!r}.{hint}")
+
+    @cache
+    def strays() -> list[str]:
+        every = jax.tree.leaves_with_path(partly_of, is_leaf=lambda x: not jax.tree.leaves(x))
+        names = [leaf_name(path).replace(".", "/") + "/" for path, _ in every]
+        return [x for x in entries if not any(name.startswith(x + "/") for name in names)]
 
     return entry
 

@@ -19,8 +19,8 @@ def checked_mask(batch: PyTree, mask: Array | None) -> Array:
             "Each leaf of the batch must be an array with one entry an example, but their lengths "
             f"are { ({name: n[0] if n else None for name, n in lengths.items()}) }."
         )
-    if not found or found == {(0,)}:
-        raise ValueError("The batch is empty.")
+    if not found:
+        raise ValueError("The batch is empty: it has no arrays.")
     if mask is None:
         return jax.vmap(lambda _: jnp.array(True))(leaves[0][1])  # sharded as the batch is
     if {(mask := jnp.asarray(mask)).shape} != found:

@@ -41,7 +41,8 @@ def clipped_grad(
 
     The result is called as `(params, batch, *args, key=None, mask=None, opt_state=None, **kwargs)`,
     and returns `(grads, report)`. The report has `grad_norms`, `losses`, `aux` and `noise_scale`.
-    An example whose gradient is not finite adds nothing. The call is compiled, as by `jax.jit`.
+    An example whose gradient is not finite adds nothing. If all are such, the mean is NaN, so that
+    a `guard` skips the step. An empty batch gives zeros. The call is compiled, as by `jax.jit`.
 
     Args:
         loss_fn: `loss_fn(params, example, *args, **kwargs)` is the loss of one example.
@@ -137,6 +138,10 @@ def _run(
         x if s is None else s[1] for x, s in zip(traced, static, strict=True)
     )
     leaves, mask = checked_weights(call.weights), checked_mask(batch, mask)
+    if not (length := len(mask)):  # as Poisson sampling may give; one masked example stands in
+        batch, mask = jax.tree.map(
+            lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])), (batch, mask)
+        )
     axes = varying_axes((batch, mask))  # of a shard_map that splits the batch
     if axes:  # or each example's gradient would be summed with those on the other devices
         mask = varying(mask, axes)
@@ -165,8 +170,12 @@ def _run(
     sums = lax.psum(sums, axes)
     kept, norm_of_sum = mask & jnp.isfinite(norms), local_norm(sums) / scale * count
     estimates = noise_estimates(jnp.minimum(norms, limit), kept, norm_of_sum, axes)
+    if settings.is_mean:  # of no good example, it is NaN, so that a guard skips the step
+        tried, good = lax.psum((mask.sum(), kept.sum()), axes)
+        sums = [jnp.where((tried > 0) & (good == 0), jnp.nan, x) for x in sums]
     grads = map(jnp.astype, sums, map(jnp.result_type, leaves.values))
     by_slot = dict(zip(leaves.slots, grads, strict=True))
     params_tree: Any = jax.tree.structure(call.params)
     tree = params_tree.unflatten(map(by_slot.get, range(params_tree.num_leaves)))
-    return tree, Report(norms, losses, aux, *estimates)
+    each = jax.tree.map(lambda x: x[:length], (norms, losses, aux))
+    return tree, Report(*each, *estimates)

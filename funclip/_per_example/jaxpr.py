@@ -106,17 +106,27 @@ def _scan(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, lis
 
 def _primitive(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, list[Form]]:
     name, made = equation.primitive.name, bind(equation, inputs)
-    if name in _RULES and _is_real(equation.outvars[0]) and jnp.size(made[0]):
+    if _is_understood(equation) and jnp.size(made[0]):
         try:
             if name == "dot_general" and (
                 through := _dot_of_terms(inputs, forms, **equation.params)
             ):
                 shape, dtype = made[0].shape, made[0].dtype
                 return [sum(x.dense(shape, dtype) for x in through)], [Sum(through)]
-            return made, [_RULES[name](inputs, forms, made[0], **equation.params)]
+            return made, [_RULES[name][0](inputs, forms, made[0], **equation.params)]
         except Unfactorable:
             pass
     return made, [Dense(f"it comes out of `{name}`")] * len(made)
+
+
+def _is_understood(equation: Any) -> bool:
+    """A rule covers only the settings that it was written for, and no rounding that loses much."""
+    name, settings = equation.primitive.name, equation.params
+    if name not in _RULES or not _is_real(equation.outvars[0]):
+        return False
+    known = _RULES[name][1].split()
+    is_known = all(key in known or "sharding" in key or x is None for key, x in settings.items())
+    return is_known and jnp.finfo(equation.outvars[0].aval.dtype).bits >= 16
 
 
 def _dot(
@@ -231,15 +241,24 @@ def _each(form: Form, change: Callable[[Term], Term]) -> Form:
     return Sum(tuple(map(change, form.terms)))
 
 
-def _same(inputs: list[Any], forms: list[Form], made: Array, /, **params: Any) -> Form:
-    """The same values in the same order. Factors keep their dtype, and are summed in float32."""
-    is_same = jnp.size(inputs[0]) == jnp.size(made) and params.get("dimensions") is None
-    if forms[0] != Sum() and not is_same:
+def _same(inputs: list[Any], forms: list[Form], _: Array, /, **__: Any) -> Form:
+    """The same values in the same order."""
+    return forms[0]
+
+
+def _broadcast(
+    inputs: list[Any], forms: list[Form], made: Array, /, broadcast_dimensions: Any, **_: Any
+) -> Form:
+    is_in_order = list(broadcast_dimensions) == sorted(broadcast_dimensions)
+    if forms[0] != Sum() and not (is_in_order and jnp.size(inputs[0]) == jnp.size(made)):
         raise Unfactorable
     return forms[0]
 
 
-def _squeeze(inputs: list[Any], forms: list[Form], _: Array, /, **__: Any) -> Form:
+def _convert(inputs: list[Any], forms: list[Form], made: Array, /, **_: Any) -> Form:
+    """Factors keep their dtype, so they would not overflow or underflow where the cast does."""
+    if forms[0] != Sum() and made.dtype == jnp.float16 != jnp.result_type(inputs[0]):
+        raise Unfactorable
     return forms[0]
 
 
@@ -281,18 +300,28 @@ def _is_real(var: Any) -> bool:
 
 
 _CALLS = {"scan": _scan} | dict.fromkeys(["jit", "closed_call", "remat2", "checkpoint"], _inline)
-_UNCHANGED = "broadcast_in_dim convert_element_type copy pvary reshape reshard sharding_constraint"
-_RULES: dict[str, Callable[..., Form]] = dict.fromkeys(_UNCHANGED.split(), _same) | {
-    "add": _add,
-    "add_any": _add,
-    "div": _div,
-    "dot_general": _dot,
-    "dynamic_update_slice": _update_slice,
-    "mul": _mul,
-    "neg": _neg,
-    "pad": _pad,
-    "reduce_sum": _reduce_sum,
-    "scatter-add": _scatter_add,
-    "squeeze": _squeeze,
-    "transpose": _transpose,
+# Each with the settings that it knows of. A reshape's `dimensions` would transpose.
+_RULES: dict[str, tuple[Callable[..., Form], str]] = {
+    "add": (_add, ""),
+    "add_any": (_add, ""),
+    "broadcast_in_dim": (_broadcast, "broadcast_dimensions shape"),
+    "convert_element_type": (_convert, "new_dtype weak_type"),
+    "copy": (_same, ""),
+    "div": (_div, ""),
+    "dot_general": (_dot, "dimension_numbers precision preferred_element_type"),
+    "dynamic_update_slice": (_update_slice, ""),
+    "mul": (_mul, ""),
+    "neg": (_neg, ""),
+    "pad": (_pad, "padding_config"),
+    "pvary": (_same, "axes"),
+    "reduce_sum": (_reduce_sum, "axes"),
+    "reshape": (_same, "new_sizes"),
+    "reshard": (_same, "concrete_mesh"),
+    "scatter-add": (
+        _scatter_add,
+        "dimension_numbers indices_are_sorted mode unique_indices update_consts update_jaxpr",
+    ),
+    "sharding_constraint": (_same, "context_mesh layout unconstrained_dims"),
+    "squeeze": (_same, "dimensions"),
+    "transpose": (_transpose, "permutation"),
 }

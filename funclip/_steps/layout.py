@@ -34,7 +34,7 @@ class Layout(NamedTuple):
         """`init` is not `strict`: it may run outside the `shard_map` that the specs are for."""
         layer_axes = evaluated("layer_axes", layer_axes, leaves, lambda found: found is None)
         spec_of = by_prefix("shard_specs", shard_specs)
-        axes_of, places = by_prefix("layer_axes", layer_axes), []
+        axes_of, places = by_prefix("layer_axes", layer_axes, leaves.tree), []
         for path, x in zip(leaves.paths, leaves.values, strict=True):
             name, axes = leaf_name(path), None if is_fp8_state(path) else axes_of(path)
             placement = Placement()

@@ -18,8 +18,8 @@ from funclip._base.states import AnyGuardState, DetailedGuardState, GuardState, 
 from funclip._base.trees import Leaves, PyTree, is_float, norm_dtype, widen
 from funclip._steps.combine import tree_norms
 from funclip._steps.layout import Layout
-from funclip._steps.limits import Limit, PreviewRule, StepRule, as_rule, select
-from funclip._steps.policy import State
+from funclip._steps.limits import Limit, PreviewRule, StepRule, select
+from funclip._steps.policy import State, skip_rules
 from funclip._steps.preview import Preview
 from funclip._steps.scaling import LossScale
 from funclip._steps.shards import mean_over_devices
@@ -31,6 +31,10 @@ from funclip._transforms.update_if import update_if
 MULTI_STEPS = (
     "This guard is inside optax.MultiSteps, whose sum never recovers from a NaN: after one bad "
     "micro-batch, every step is skipped. Pass accumulate=k to stabilize or guard instead."
+)
+LAST_LOSS = (
+    "With both accumulate and loss_scale, the optimizer is given the last micro-batch's `value`. "
+    "For their mean, pass skip_loss_above=jnp.inf, which keeps it in the state."
 )
 
 
@@ -81,11 +85,8 @@ def guard(
     if accumulate is not None:
         check_size("accumulate", accumulate, 1)
     inner = optax.with_extra_args_support(optimizer)
-    skip_rule = as_rule("skip_above", jnp.inf if skip_above is None else skip_above)
-    recipe = clipper.recipe.with_policy(skip_rule=skip_rule, scaling=loss_scale)
-    if skip_loss_above is not None:
-        loss_rule = as_rule("skip_loss_above", skip_loss_above, signed=True)
-        recipe = recipe.with_policy(loss_rule=loss_rule)
+    rules = skip_rules(skip_above, skip_loss_above)
+    recipe = clipper.recipe.with_policy(**rules, scaling=loss_scale)
     steps = _Guard(recipe, inner, accumulate or 1, bool(track_updates))
     return optax.GradientTransformationExtraArgs(steps.init, steps.update)
 
@@ -135,15 +136,16 @@ class _Guard:
         self._check_made_for_us(state)
         layout, grads = self.recipe.layout(updates), Leaves.of(updates)
         dtypes = self._dtypes(grads, layout, params)
-        if judges_loss := self.recipe.policy.loss_rule is not None:
+        if self.recipe.policy.loss_rule is not None:
             extra["value"] = _loss(extra.get("value"), state.loss_state.loss_mean.dtype)
         if self.every == 1:
             cast = _cast(updates, dtypes)
             return self._step(layout.of_tree(cast), dtypes, True, state, params, extra)
 
         mean = self._added(Leaves.of(state.grad_mean), grads)
-        if judges_loss:
-            extra["value"] = state.loss_state.loss_mean + extra["value"] / self.every
+        so_far = self._loss_so_far(state, extra.get("value"))
+        if so_far is not None:
+            extra["value"] = so_far + _loss(extra["value"], so_far.dtype) / self.every
         due, layout = state.micro_step + 1 >= self.every, layout.of_tree(grads.rebuild(mean.values))
         updates, stepped = self._step(layout, dtypes, due, state, params, extra)
         waiting = state._replace(inner_state=stepped.inner_state)  # that one is selected already
@@ -151,10 +153,20 @@ class _Guard:
             micro_step=jnp.where(due, 0, state.micro_step + 1),
             grad_mean=_zero_unless(~due, mean.rebuild(mean.values)),
         )
-        if judges_loss:
-            losses = state.loss_state._replace(loss_mean=jnp.where(due, 0, extra["value"]))
-            state = state._replace(loss_state=losses)
+        if so_far is not None:
+            state = _with_loss_so_far(state, jnp.where(due, 0, extra["value"]))
         return updates, state
+
+    def _loss_so_far(self, state: Any, value: Any) -> jax.Array | None:
+        """The earlier micro-batches' share of the mean loss, which the optimizer may read."""
+        if self.recipe.policy.loss_rule is not None:
+            return state.loss_state.loss_mean
+        if not is_float(value) or jnp.shape(value):
+            return None
+        if self.scaling is not None:
+            logging.getLogger("funclip").warning(LAST_LOSS)
+            return None
+        return jax.lax.bitcast_convert_type(state.finite_streak, jnp.float32)
 
     def _step(
         self, layout: Layout, dtypes: list[Any], due: Any, state: Any, params: PyTree, extra: Any
@@ -244,6 +256,13 @@ class _Guard:
             wider.get(path, jnp.float32) if path in unscaled and dtype == jnp.float16 else dtype
             for path, dtype in zip(grads.paths, map(jnp.result_type, grads.values), strict=True)
         ]
+
+
+def _with_loss_so_far(state: Any, loss: jax.Array) -> Any:
+    if getattr(state, "loss_state", None) is not None:
+        return state._replace(loss_state=state.loss_state._replace(loss_mean=loss))
+    # A new field would break checkpoints. Without loss scaling, this one has no other use.
+    return state._replace(finite_streak=jax.lax.bitcast_convert_type(loss, jnp.int32))
 
 
 def _warn_under_multi_steps() -> None:

@@ -25,6 +25,7 @@ from funclip._base.trees import PyTree
 from funclip._steps.limits import select
 from funclip._transforms.moments import moment_norm
 from funclip._transforms.moving_in import is_fresh, moved_in
+from funclip._transforms.nnx_states import as_saved, as_tuples, is_nnx_state
 from funclip._transforms.stable_limit import WINDOW
 
 # What an entry is, whichever chains and wrappers hold it: a type and a field for each named tuple
@@ -60,6 +61,8 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
     leaves = jax.tree.leaves((old_state, new_state))
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
         raise ValueError("migrate_state needs the values of both states. Call it outside jit.")
+    if is_nnx_state(new_state):
+        return as_saved(migrate_state(as_tuples(old_state), as_tuples(new_state)), new_state)
     olds, news = _entries(old_state), _entries(new_state)
     for key, found in olds.items():
         _check_has_a_place(key, found, news.get(key, []))
@@ -159,9 +162,8 @@ class _Migration:
             history = self._history(before.loss_rule_state, losses.loss_rule_state)
             new = new._replace(loss_state=losses._replace(loss_rule_state=history))
         # A guard that doesn't unscale has a scale of 1, and must keep it.
-        if all(np.any(x != 1) for x in jax.tree.leaves(old.loss_scale)) and all(
-            np.any(x != 1) for x in jax.tree.leaves(new.loss_scale)
-        ):
+        (scale,) = jax.tree.leaves(new.loss_scale)
+        if np.any(scale != 1) and _was_scaling(old, np.max(scale)):
             new = _with_fields(new, loss_scale=old.loss_scale, finite_streak=old.finite_streak)
         return new
 
@@ -191,6 +193,14 @@ class _Migration:
             history,
         )
         return self._history(moved, fresh)
+
+
+def _was_scaling(guard: Any, first_scale: float) -> bool:
+    """A scale of 1 is one that has fallen if it counts good steps, or is still overflowing."""
+    skips = guard.skip_state
+    fields = guard.loss_scale, guard.finite_streak, skips.skipped, skips.skipped_total
+    scale, streak, skipped, total = map(np.asarray, jax.tree.leaves(fields))
+    return np.any((scale != 1) | (streak > 0) | ((skipped == 1) & (total >= np.log2(first_scale))))
 
 
 def _is_by_leaf(state: ClipState) -> bool:

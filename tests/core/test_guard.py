@@ -300,3 +300,24 @@ def test_one_bad_limit_among_many_skips_the_step():
     state = policy.init_judging(funclip.clip_by_leaf_norm(lambda _: limits).init(grads))
     norms = Norms(jnp.sqrt(5000.0), jnp.ones(5000), jnp.zeros(()), jnp.zeros(()))
     assert jax.jit(lambda: decide(policy, norms, state, {})[0].skipped)()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"skip_loss_above": jnp.inf, "loss_scale": funclip.LossScale()}]
+)
+def test_under_accumulate_the_optimizer_sees_the_mean_loss(options):
+    inner = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau())
+    tx, weights = funclip.stabilize(inner, accumulate=3, **options), jnp.ones(2)
+    state, update = tx.init(weights), jax.jit(tx.update)
+    for loss in [9.0, 9.0, 9.0, 1.0, 2.0, 6.0]:
+        _, state = update(weights, state, weights, value=loss)
+    assert state.inner_state[1].best_value == pytest.approx(3)
+
+
+def test_a_guard_with_no_room_for_the_mean_loss_says_so(caplog):
+    tx, weights = (
+        funclip.stabilize(optax.sgd(0.1), accumulate=2, loss_scale=funclip.LossScale()),
+        jnp.ones(2),
+    )
+    jax.eval_shape(tx.update, weights, tx.init(weights), weights, value=1.0)
+    assert "skip_loss_above=jnp.inf" in caplog.text

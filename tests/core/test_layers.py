@@ -151,3 +151,14 @@ def test_a_dict_or_a_module_can_describe_an_equinox_model():
 def test_bad_axes_are_named(axes, error, message):
     with pytest.raises(error, match=message):
         make("global", layer_axes=axes).init(PARAMS)
+
+
+def test_layer_axes_may_name_only_the_stacked_leaves():
+    grads = {"blocks": {"w": jnp.array([[3.0, 4.0], [0.0, 0.5]])}, "head": jnp.array([6.0, 8.0])}
+    tx = funclip.clip_by_leaf_norm(1.0, layer_axes={"blocks": 0})
+    clipped, _ = tx.update(grads, tx.init(grads))
+    assert_close(
+        clipped, {"blocks": {"w": np.array([[0.6, 0.8], [0, 0.5]])}, "head": np.array([0.6, 0.8])}
+    )
+    with pytest.raises(ValueError, match="'block' names none"):
+        funclip.clip_by_leaf_norm(1.0, layer_axes={"block": 0}).init(grads)

@@ -131,3 +131,14 @@ def test_helpers_reach_the_optimizer_through_inner_state():
     state, bare = run(funclip.guard(make("global"), inner), [0.01])[1], run(inner, [0.01])[1]
     find = optax.contrib.schedule_free_eval_params
     assert_close(find(state.inner_state, PARAMS), find(bare, PARAMS))
+
+
+@pytest.mark.parametrize("last", [1.0, jnp.inf])
+def test_a_loss_scale_that_has_fallen_to_one_stays_there(last):
+    weights, scaled = jnp.ones(2), {"loss_scale": funclip.LossScale(init_scale=8.0)}
+    tx, plain = (funclip.stabilize(optax.sgd(0.1), **options) for options in (scaled, {}))
+    for old, expected in [(tx, 1), (plain, 8)][: 2 if last == 1 else 1]:
+        state, update = old.init(weights), jax.jit(old.update)
+        for size in [jnp.inf] * 4 + [last]:
+            _, state = update(size * weights, state, weights)
+        assert funclip.migrate_state(state, tx.init(weights)).loss_scale == expected

@@ -216,3 +216,23 @@ def test_it_lowers_for_accelerators(platform):
 def test_refusals(call, error, message):
     with pytest.raises(error, match=message):
         call(funclip.clipped_grad)
+
+
+def test_a_batch_with_no_good_example_is_skipped():
+    weights, batch = jnp.ones(2), jnp.full((3, 2), jnp.nan)
+    grads, _ = funclip.clipped_grad(jnp.dot, 1.0)(weights, batch)
+    tx = funclip.stabilize(optax.adamw(0.1))
+    updates, state = tx.update(grads, tx.init(weights), weights)
+    assert (updates.tolist(), funclip.metrics(state)["skipped"]) == ([0, 0], 1)
+    # A sum keeps its bound, whatever the examples are.
+    assert not funclip.clipped_grad(jnp.dot, 1.0, reduction="sum")(weights, batch)[0].any()
+
+
+@pytest.mark.parametrize("options", [{}, {"microbatch_size": 2}, {"reduction": "sum"}], ids=str)
+def test_an_empty_batch_gives_zeros(options):
+    grad_fn = funclip.clipped_grad(
+        lambda w, x, key: (jnp.log(w @ x), x), 1.0, has_aux=True, **options
+    )
+    grads, report = grad_fn(jnp.ones(2), jnp.ones((0, 2)), key=jax.random.key(0))
+    assert grads.tolist() == [0, 0]
+    assert [x.shape for x in report[:3]] == [(0,), (0,), (0, 2)]

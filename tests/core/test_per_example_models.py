@@ -9,6 +9,7 @@ from peers import need
 from per_example import compare, normal
 
 import funclip
+from funclip._per_example import jaxpr
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 D = 32
@@ -173,3 +174,31 @@ def test_equinox_with_attention_and_a_recurrence(dtype, tolerance):
     assert {name.split("/")[-1] for name in dense} == {"bias"}
     grads, _ = jax.eval_shape(lambda: funclip.clipped_grad(loss, 1.0)(model, abs(IDS)))
     assert jax.tree.structure(grads) == jax.tree.structure(params)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: lax.broadcast_in_dim(w, (D, D), (1, 0)),
+        lambda w: lax.reshape(w, (D, D), (1, 0)),
+        lambda w: w.astype(jnp.float8_e4m3fn).astype(w.dtype),
+        lambda w: 1e-7 * w.astype(jnp.float16).astype(w.dtype),
+        lambda w: lax.reduce_precision(w, 4, 3),
+    ],
+)
+def test_what_the_factors_can_t_follow_is_dense(change):
+    compare(lambda w, x: layer(x, change(w)).sum(), normal(D, D), X)
+
+
+def test_a_backward_pass_may_permute_by_a_broadcast():
+    transposed = jax.custom_vjp(jnp.transpose)
+    transposed.defvjp(
+        lambda w: (w.T, None), lambda _, g: (lax.broadcast_in_dim(g, (D, D), (1, 0)),)
+    )
+    assert compare(lambda w, x: layer(x, transposed(w)).sum(), normal(D, D), X)
+
+
+def test_a_setting_that_no_rule_knows_is_not_understood():
+    (equation,) = jax.make_jaxpr(lax.neg)(X).eqns
+    assert jaxpr._is_understood(equation)
+    assert not jaxpr._is_understood(equation.replace(params={"saturate": True}))

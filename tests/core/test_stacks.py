@@ -132,3 +132,16 @@ def test_stabilize_under_nnx_and_equinox():
     params = eqx.filter(model, eqx.is_inexact_array)
     _, state = tx.update(eqx.filter_grad(lambda m: m(X[1]).sum())(model), tx.init(params), model)
     assert_close(state.clip_state.clip_threshold, 0.005 * true_norm(params) / 100, 1e-5)
+
+
+@pytest.mark.parametrize("clipper", [optax.clip_by_global_norm(1.0), funclip.zclip()])
+def test_the_state_of_an_nnx_optimizer_migrates_as_its_opt_state_does(clipper):
+    nnx, adam = need("flax.nnx"), optax.adamw(optax.linear_schedule(0.1, 0, 9))
+    model = nnx.Sequential(nnx.Linear(3, 4, rngs=nnx.Rngs(0)))
+    tx = funclip.guard(funclip.zclip(track_leaves=True), adam, skip_above=funclip.spike_limit())
+    old, new = (nnx.Optimizer(model, x, wrt=nnx.Param) for x in (optax.chain(clipper, adam), tx))
+    old.update(model, nnx.grad(lambda m: m(X).sum())(model))
+    expected = funclip.migrate_state(old.opt_state, new.opt_state)
+    nnx.update(new, funclip.migrate_state(nnx.state(old), nnx.state(new)))
+    assert_same_bits(jax.tree.leaves(new.opt_state), jax.tree.leaves(expected))
+    assert new.step[...] == new.opt_state.inner_state[0].count[...] == 1
