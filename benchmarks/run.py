@@ -26,6 +26,7 @@ TABLES = {
     "growth": torch_growth.growth,
     "overhead": torch_clip.overhead,
     "wrapper": torch_step.speed,
+    "incidents": torch_step.incidents,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,
     "compile": many_leaves.compile_time,

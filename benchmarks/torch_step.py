@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 import torch
 from harness import in_turn, parameters, transformer
 from tables import Row, versus
+from torch import Tensor
+from torch_clip import Still
 
 from funclip import bridge
 
@@ -39,3 +42,34 @@ def _times(device: str, scaled: bool, fused: bool) -> dict[str, float]:
 
     contestants = {"ours": ours, "torch": recipe}
     return in_turn(contestants, device, 11, lambda: torch._foreach_copy_(grads, fresh))
+
+
+def incidents(device: str) -> Iterator[Row]:
+    """What watching for incidents and keeping the buffers add to a training step."""
+    import transformers as hf
+
+    tokens, images = torch.randint(50257, (2, 128)), torch.randn(16, 3, 224, 224)
+    resnet = hf.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
+    gpt2 = hf.GPT2LMHeadModel(hf.GPT2Config())
+    yield _watching("GPT-2 small, 2 x 128 tokens", gpt2, tokens, tokens, device)
+    classifier, labels = hf.ResNetForImageClassification(resnet), torch.arange(16) % 2
+    yield _watching("ResNet-18, 16 images", classifier, images, labels, device)
+
+
+def _watching(name: str, model: Any, inputs: Tensor, labels: Tensor, device: str) -> Row:
+    """The difference is far below the noise of a whole step, so it is timed without the rest."""
+    params = list(model.to(device).parameters())
+    optimizer = bridge.stabilize(torch.optim.AdamW(params, fused=True), model=model)
+
+    def train() -> None:
+        optimizer.zero_grad()
+        model(inputs.to(device), labels=labels.to(device)).loss.backward()
+        optimizer.step()
+
+    whole = in_turn({"step": train}, device, 5)["step"]
+    on = bridge.stabilize(Still(params, {}), model=model)
+    off = bridge.stabilize(Still(params, {}), incidents=False)
+    times = in_turn({"on": on.step, "off": off.step}, device, 201)
+    added = times["on"] - times["off"]
+    cells = {"A step, ms": f"{whole:.0f}", "Added, ms": f"{added:.2f}"}
+    return {"Model": name, **cells, "Share": f"{added / whole:.2%}"}

@@ -1,5 +1,6 @@
 """What the trainers' callbacks share. They clip just ahead of the trainer's own optimizer."""
 
+from dataclasses import replace
 from typing import Any, Self
 
 import optax
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
+from funclip._observe.incidents import Incident
 from funclip._steps.limits import Limit
 from funclip._transforms.stabilize import stable_clipper
 from funclip._transforms.stable_limit import MAX_STEP, Bound
@@ -15,9 +17,12 @@ from funclip.bridge._compat.torch_amp import Scaling, is_unscaled
 from funclip.bridge._optim.checks import check_wrappable
 from funclip.bridge._optim.stand_in import OptimizerWrapper
 from funclip.bridge._ranks.groups import NO_GROUPS
+from funclip.bridge._state.recent import Recent
 from funclip.bridge._step.binding import Binding
+from funclip.bridge._step.buffers import Buffers
 from funclip.bridge._step.settings import Settings
 from funclip.bridge._step.stateful import StatefulStep
+from funclip.bridge._step.watch import Watch
 
 
 class Callback:
@@ -31,9 +36,10 @@ class Callback:
         max_consecutive_skips: int | None = None,
         log_every: int | None = None,
         restart_on_mismatch: bool = False,
+        incidents: bool = False,
     ) -> None:
         settings = Settings.of(transformation, NO_GROUPS, log_every, restart_on_mismatch)
-        self._settings = settings.skipping(
+        self._settings = replace(settings, incidents=incidents).skipping(
             skip_nonfinite, skip_above, skip_loss_above, max_consecutive_skips
         )
         self._bindings: list[Binding] = []  # one for each optimizer
@@ -55,15 +61,36 @@ class Callback:
         """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments."""
         measuring = {"layer_axes": layer_axes, "track_leaves": track_leaves, "float64": float64}
         clipper = stable_clipper(min_norm, max_norm, max_step, **measuring)
+        options.setdefault("incidents", True)
         return cls(clipper, skip_nonfinite=True, **options)
 
     def metrics(self) -> dict[str, Tensor]:
         """What the last step did. With several optimizers, each key is led by a position."""
-        return self._merged([binding.history.metrics() for binding in self._bindings])
+        return self._merged([binding.metrics() for binding in self._bindings])
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
         return self._merged([binding.leaf_norms() for binding in self._bindings])
+
+    def incidents(self) -> list[Incident]:
+        """The spikes, NaNs, stalls and throttles of this run, at the trainer's steps."""
+        found = [incident for binding in self._bindings for incident in binding.incidents()]
+        return sorted(found, key=lambda incident: incident.step)
+
+    def _check_skips(self, most: int) -> None:
+        for binding in self._bindings:
+            binding.check_skips(most)
+
+    def _log_line(self, is_written: bool) -> dict[str, Tensor]:
+        pairs = zip(self._recent, self._bindings, strict=True)
+        return self._merged([x.metrics() | ago.metrics(x.history, is_written) for ago, x in pairs])
+
+    def _finish(self) -> None:
+        """Warn of what is still unread, and let go of the model's buffers."""
+        for binding in self._bindings:
+            binding.buffers = None
+            if binding.watch is not None:
+                binding.watch.look(lag=0)
 
     def _merged(self, found: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         if not found:
@@ -83,19 +110,25 @@ class Callback:
         bindings = [Binding(optimizer, self._settings, model=model) for optimizer in optimizers]
         for binding, state in zip(bindings, saved or [], strict=False):
             binding.prepare_load(state)()
+        buffers = Buffers(model)
+        for i, binding in enumerate(bindings):
+            binding.buffers = buffers
+            if binding.watch is not None and len(bindings) > 1:
+                binding.watch = Watch(prefix=f"{i}/")
         self._bindings, self._losses = bindings, []
+        self._recent = [Recent(binding.history) for binding in bindings]
 
     def _note_loss(self, loss: Tensor) -> None:
         """Several optimizers may step on one loss, so it is kept until the next comes."""
         earlier = [] if self._has_used_losses else self._losses
         self._losses, self._has_used_losses = [*earlier, loss.detach().float()], False
 
-    def _clip(self, binding: Binding, scaler: Any, weight: float = 1) -> Tensor | None:
+    def _clip(self, index: int, number: int, scaler: Any, weight: float = 1) -> Tensor | None:
         """The norm. Skips a step by dropping its gradients: optimizers pass over such parameters.
 
         The step's loss is the sum of `_losses`, times `weight`.
         """
-        if not _is_active(binding):
+        if not _is_active(binding := self._bindings[index]):
             return None
         loss = torch.stack(self._losses).sum() * weight if self._losses else None
         optimizer, scaling, self._has_used_losses = binding.owner, Scaling(), True
@@ -103,7 +136,9 @@ class Callback:
             if not is_unscaled(scaler, optimizer):
                 scaler.unscale_(optimizer)
             scaling = Scaling(found_inf=torch.zeros(()))  # the norm shows an overflow
-        norm, should_step = StatefulStep(binding, optimizer, scaling).run(loss)
+        norm, should_step = StatefulStep(binding, optimizer, scaling).run(loss, number=number)
+        binding.look_for_incidents(is_scaled=scaling.found_inf is not None)
+        self._recent[index].add(norm)
         for parameter in () if should_step else binding.follow():
             parameter.grad = None
         return norm

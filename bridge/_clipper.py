@@ -85,3 +85,6 @@ class Clipper:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict`. One that doesn't fit is refused, and nothing changes."""
         self._binding.prepare_load(state_dict)()
+
+    def _check_skips(self, most: int) -> None:
+        raise ValueError("A Clipper never skips a step. GradientClippingOptimizer can.")

@@ -158,8 +158,7 @@ def _run(
     if limit is not None:
         step.apply_(foreach)
     if every and (count := next(_logged_calls)) % every == 0:
-        applied = {"clip_threshold": step.limits[0], "clip_scale": step.factor.prod()}
-        log_step(count, step.verdict._asdict() | applied | {"skipped": None})
+        log_step(count, step.verdict._asdict() | {"clip_threshold": limit, "skipped": None})
     return step.norm()
 
 

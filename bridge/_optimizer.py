@@ -10,9 +10,10 @@ from typing import Any
 import optax
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
+from funclip._observe.incidents import Incident
 from funclip._steps.limits import Limit
 from funclip._transforms.fixed import clip_by_global_norm, clip_by_value
 from funclip._transforms.stabilize import stable_clipper
@@ -31,6 +32,7 @@ from funclip.bridge._optim.several import Several
 from funclip.bridge._optim.stand_in import OptimizerWrapper
 from funclip.bridge._ranks.groups import Groups, ParamToGroups
 from funclip.bridge._step.binding import Binding
+from funclip.bridge._step.buffers import Buffers
 from funclip.bridge._step.fused import Fused
 from funclip.bridge._step.settings import Settings
 from funclip.bridge._step.stateful import StatefulStep
@@ -67,6 +69,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         max_consecutive_skips: skip non-finite steps, and raise after this many in a row.
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
         restart_on_mismatch: load another clipper's checkpoint, and start anew what doesn't fit.
+        model: names the parameters. A skipped step then also restores its floating-point buffers.
+        incidents: warn of spikes, NaNs, stalls and throttles, and keep them for `incidents()`.
 
     Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -78,6 +82,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         >>> optimizer.last_total_grad_norm
         tensor(5.)
     """
+
+    _model: nn.Module | None = None
 
     def __init__(
         self,
@@ -96,7 +102,11 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         max_consecutive_skips: int | None = None,
         log_every: int | None = None,
         restart_on_mismatch: bool = False,
+        model: nn.Module | None = None,
+        incidents: bool = False,
     ) -> None:
+        if not isinstance(model, nn.Module | None):
+            raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
         is_list = isinstance(optimizer, list | tuple)
         inner: Any = Several(optimizer) if is_list else optimizer  # type: ignore[arg-type]
         self._parts: list[Any] = inner.optimizers if is_list else [inner]
@@ -129,8 +139,10 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
         self._has_history = self._mode is None or settings.skip_rule is not None
         watched = track_grad_norm or settings.log_every > 0 or self._mode is GradientClipping.NORM
-        settings = replace(settings, measures=self._has_history or watched)
-        self._bound = Binding(inner, settings)
+        measures = self._has_history or watched or incidents
+        settings = replace(settings, measures=measures, incidents=incidents)
+        self._bound, self._model = Binding(inner, settings, model=model), model
+        self._attach()
         self._steps, self._fused = list(map(StepMethod, self._parts)), Fused(self._parts)
         self._last_norm: Tensor | None = None
         self._loss_scale: Tensor | None = None
@@ -145,7 +157,11 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_bound" in state:  # it was pickled with the parameters alone
-            self._bound.owner = self._optimizer
+            self._attach()
+
+    def _attach(self) -> None:
+        self._bound.owner, self._bound.model = self._optimizer, self._model
+        self._bound.buffers = None if self._model is None else Buffers(self._model)
 
     @property
     def last_total_grad_norm(self) -> Tensor | None:
@@ -178,11 +194,18 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         if not self._bound.settings.measures and self._last_norm is None:
             raise ValueError("Nothing is measured. Pass track_grad_norm=True.")
         scale = {} if self._loss_scale is None else {"loss_scale": self._loss_scale.clone()}
-        return self._bound.history.metrics() | scale
+        return self._bound.metrics() | scale
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
         return self._bound.leaf_norms()
+
+    def incidents(self) -> list[Incident]:
+        """The last 1,000 spikes, NaNs, stalls and throttles, oldest first."""
+        return self._bound.incidents()
+
+    def _check_skips(self, most: int) -> None:
+        self._bound.check_skips(most)
 
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Clip and step. A closure's gradients are clipped each time that it is called.
@@ -222,6 +245,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         if early is not None and is_unchanged(binding, early[0]):
             if scaling.scale is not None:
                 raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
+            binding.look_for_incidents(is_scaled=scaling.found_inf is not None)
             return early[1] and not scaling.found_inf
         self._last_norm, parameters = None, binding.follow()
         if all(p.is_meta for p in parameters):
@@ -235,6 +259,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             return True  # a checkpointer has no loss to give
         step = StatefulStep(binding, self._optimizer, scaling, self._fused)
         self._last_norm, should_step = step.run(loss, ignore_zero=making_state)
+        binding.look_for_incidents(is_scaled=scaling.found_inf is not None)
         return should_step
 
     def _may_be_making_state(self) -> bool:
@@ -294,7 +319,8 @@ def stabilize(
         layer_axes: as for `funclip.clip_by_global_norm`.
         track_leaves: likewise.
         float64: likewise.
-        **options: for `GradientClippingOptimizer`, such as `log_every` and `pipeline_group`.
+        **options: for `GradientClippingOptimizer`, such as `model` and `pipeline_group`. Here
+            `incidents` is on, unless you pass False.
 
     Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -310,6 +336,7 @@ def stabilize(
         raise ValueError("The optimizer clips already. Give stabilize the plain one.")
     measuring = {"layer_axes": layer_axes, "track_leaves": track_leaves, "float64": float64}
     clipper = stable_clipper(min_norm, max_norm, max_step, **measuring)
+    options.setdefault("incidents", True)
     return GradientClippingOptimizer(optimizer, clipper, skip_nonfinite=True, **options)
 
 

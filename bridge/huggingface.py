@@ -44,7 +44,7 @@ class ClipCallback(Callback, TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._check_gradients_arrive()
-        norm = self._clip(self._bindings[0], objects["optimizer"].scaler)
+        norm = self._clip(0, state.global_step + 1, objects["optimizer"].scaler)
         if (promised := vars(self).pop("_norm", None)) is not None:
             promised.copy_(norm)
 
@@ -52,10 +52,11 @@ class ClipCallback(Callback, TrainerCallback):
         state.stateful_callbacks["funclip"] = self._packed()
         unpatch(vars(self).pop("_trainer"))
         unpatch(state)
+        self._finish()
 
     def _log(self, log: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:  # a training step's, and not an evaluation's
-            logs.update({name: x.item() for name, x in self.metrics().items()})
+            logs.update({name: x.item() for name, x in self._log_line(True).items()})
         log(logs, *args, **kwargs)
 
     def _grad_norm(self, *_: Any, **__: Any) -> Tensor:

@@ -8,6 +8,7 @@ from lightning import pytorch as pl
 
 from funclip.bridge._callback import Callback
 from funclip.bridge._compat.engines import HIDDEN
+from funclip.bridge._compat.lightning import is_writing_logs
 
 __all__ = ["ClipCallback"]
 
@@ -61,7 +62,7 @@ class ClipCallback(Callback, pl.Callback):
             self._check_gradients_arrive()
         # Lightning has divided each loss by this many, even where an epoch ends on fewer.
         weight = trainer.accumulate_grad_batches / max(len(self._losses), 1)
-        self._clip(self._bindings[trainer.optimizers.index(optimizer)], scaler, weight)
+        self._clip(trainer.optimizers.index(optimizer), trainer.global_step + 1, scaler, weight)
         self._batch_has_step = True
 
     def on_train_batch_end(
@@ -69,9 +70,13 @@ class ClipCallback(Callback, pl.Callback):
     ) -> None:
         if self._batch_has_step:
             theirs = trainer.callback_metrics.keys() - self._logged
-            ours = {name: x for name, x in self.metrics().items() if name not in theirs}
+            line = self._log_line(is_writing_logs(trainer))
+            ours = {name: x for name, x in line.items() if name not in theirs}
             self._logged |= ours.keys()
             pl_module.log_dict(ours)
+
+    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._finish()
 
     def state_dict(self) -> dict[str, Any]:
         states = self._saved or [binding.state_dict() for binding in self._bindings]

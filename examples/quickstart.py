@@ -14,6 +14,7 @@ import funclip
 from funclip import bridge
 
 LEARNING_RATE = 3e-3
+SPIKE = 200  # the step on which the torch run gets a bad gradient, to show the warning
 Steps = Iterator[tuple[Any, Mapping[str, Any]]]  # each step's loss and metrics
 
 
@@ -35,11 +36,15 @@ def train_with_optax() -> Steps:
 
 def train_with_torch() -> Steps:
     params = jax.tree.map(lambda x: torch.tensor(x, requires_grad=True), initial_params(seed=0))
-    optimizer = bridge.stabilize(torch.optim.Adam(jax.tree.leaves(params), LEARNING_RATE))
-    for windows in batches(seed=0):
+    leaves = jax.tree.leaves_with_path(params)
+    named = [(jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in leaves]
+    optimizer = bridge.stabilize(torch.optim.Adam(named, LEARNING_RATE))
+    for step, windows in enumerate(batches(seed=0), 1):
         optimizer.zero_grad()
         loss = torch_loss(params, torch.from_numpy(windows))
         loss.backward()
+        if step == SPIKE:
+            named[0][1].grad *= 1000
         optimizer.step()
         yield loss.detach(), optimizer.metrics()
 

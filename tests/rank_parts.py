@@ -1,5 +1,6 @@
 """Stacked layers, groups and the loss, on every rank of a real gloo group."""
 
+import logging.handlers
 import math
 
 import pytest
@@ -117,3 +118,15 @@ def stabilize_inherits_the_limit_of_the_whole_model():
     inner = torch.optim.SGD(shards, 10.0)
     (optimizer := bridge.stabilize(inner, enable_global_grad_clip=True, **options)).step()
     assert_close(optimizer.metrics()["clip_threshold"], 0.005 * 3**0.5 / 10, 1e-5)
+
+
+def one_rank_warns_of_a_fault_on_another():
+    model, lines = fully_shard(Experts(), mesh=mesh("dp")), logging.handlers.BufferingHandler(9)
+    optimizer = bridge.stabilize(torch.optim.Adam(model.parameters()), model=model)
+    logging.getLogger("funclip").addHandler(lines)
+    model(batch(0)).square().sum().backward()
+    model.experts.grad.to_local().mul_(math.nan if dist.get_rank() else 1)
+    optimizer.step()
+    assert [(x.kind, x.layers) for x in optimizer.incidents()] == [("nonfinite", ["experts"])]
+    logging.getLogger("funclip").removeHandler(lines)
+    assert len(lines.buffer) == (dist.get_rank() == 0)

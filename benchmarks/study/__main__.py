@@ -1,7 +1,6 @@
 """Train every task under every method, and print the tables of docs/choosing.md."""
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from tables import print_table
 
 import funclip
 from funclip import bridge
-from study import finetune, tasks
+from study import finetune, incidents, tasks
 
 SEEDS, GRID = np.arange(16), [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, np.inf]
 REAL_SEEDS, REAL_GRID = range(3), [0.1, 0.3, 1.0, 3.0, np.inf]
@@ -111,7 +110,7 @@ def set_aside() -> None:
 
 
 if __name__ == "__main__":
-    halves: dict[str, Callable[[], None]] = {"design": for_design, "set-aside": set_aside}
+    parts = {"design": for_design, "set-aside": set_aside, "incidents": incidents.trial}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("half", choices=halves)
-    halves[parser.parse_args().half]()
+    parser.add_argument("part", choices=parts)
+    parts[parser.parse_args().part]()

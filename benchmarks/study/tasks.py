@@ -51,6 +51,18 @@ class Task:
 
         A run that ends worse than it began counts as untrained.
         """
+
+        def regret(params: Any, _: Any) -> Array | None:
+            return self.problem.regret(params) if isinstance(self.problem, Game) else None
+
+        start, end, regrets = self.run(method, seed, regret)
+        if isinstance(self.problem, Game):
+            return jnp.nan_to_num(regrets, nan=1).mean()
+        key = jax.random.key(4321)
+        return jnp.fmin(*(self.problem.loss(x, key, HELD_OUT, False) for x in (end, start)))
+
+    def run(self, method: Method, seed: Array, observe: Callable[[Any, Any], Any]) -> Any:
+        """The first and last weights, and `observe(params, state)` for each step."""
         rate = optax.cosine_decay_schedule(self.rate, self.steps, alpha=0.1)
         optimizer, problem = method(OPTIMIZERS[self.kind](rate)), self.problem
         first, batches = jax.random.split(jax.random.key(seed))
@@ -66,16 +78,12 @@ class Task:
             params, player, state = carry
             player = optax.tree.where(index % epochs == 0, params, player)
             updates, state = optimizer.update(jax.grad(loss)(params, player, index), state, params)
-            regret = problem.regret(params) if isinstance(problem, Game) else None
-            return (optax.apply_updates(params, updates), player, state), regret
+            return (optax.apply_updates(params, updates), player, state), observe(params, state)
 
         start = problem.init(first)
         carry = start, start, optimizer.init(start)
-        (end, _, _), regrets = jax.lax.scan(step, carry, jnp.arange(self.steps))
-        if isinstance(problem, Game):
-            return jnp.nan_to_num(regrets, nan=1).mean()
-        key = jax.random.key(4321)
-        return jnp.fmin(*(problem.loss(x, key, HELD_OUT, False) for x in (end, start)))
+        (end, _, _), observed = jax.lax.scan(step, carry, jnp.arange(self.steps))
+        return start, end, observed
 
 
 PAIRS = [

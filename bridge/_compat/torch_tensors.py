@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 PLAIN_TYPES = Tensor, FakeTensor
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
 uncoalesced_values = Tensor._values  # values() refuses, and coalescing would make a new tensor
 
 
@@ -17,6 +18,11 @@ def foreach_mul_float16_(tensors: list[Tensor], factor: Tensor) -> None:
 
 def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or type(tensor) is FakeTensor)
+
+
+def version(tensor: Tensor) -> tuple[int, int]:
+    """Changes when the tensor is replaced, or written other than through `.data`."""
+    return tensor.data_ptr(), tensor._version
 
 
 def is_fsdp1(parameter: Tensor) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array
@@ -60,6 +61,11 @@ class History:
                 found |= metrics(self.inner) if states_of(ClipState, self.inner) else {}
             return self.in_torch(found | (_skip_metrics(self.state) if self.can_skip else {}))
 
+    def counts(self) -> Tensor:
+        """Of all steps, those clipped, and those skipped."""
+        with running_on(self.device, self.float64):
+            return self.in_torch({"": _counts(self.state)})[""]
+
     def in_torch(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
         tensors = to_torch(list(arrays.values()), self.device)
         device = float64_home(self.device) if self.float64 else self.device
@@ -102,3 +108,9 @@ class History:
             ours = {"norm": ours.grad_norm, "steps": ours.step_count, "inner": self.inner}
         judging = {name: x for name, x in self.state._asdict().items() if x is not None}
         return judging | {"clip_state": ours} if self.can_skip else ours
+
+
+@jax.jit
+def _counts(state: Any) -> Array:
+    clips = state.clip_state
+    return jnp.stack([clips.step_count, clips.clip_count, state.skip_state.skipped_total])

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ from jax.sharding import PartitionSpec
 from torch import Tensor, nn
 
 from funclip._base.states import AnyGuardState, states_of
-from funclip._observe.blame import leaf_norms
+from funclip._observe.blame import leaf_norms, streak_error
+from funclip._observe.incidents import Incident
 from funclip._steps.policy import State
 from funclip._transforms.clipper import Transformation
 from funclip._transforms.fixed import clip_by_global_norm
@@ -26,10 +28,14 @@ from funclip.bridge._ranks.gradients import gather
 from funclip.bridge._state import checkpoint
 from funclip.bridge._state.history import History
 from funclip.bridge._state.parts import entries_for_parts, find_parts, new_names
+from funclip.bridge._step.buffers import Buffers
 from funclip.bridge._step.elementwise import Elementwise
 from funclip.bridge._step.general import General
+from funclip.bridge._step.preview import is_like_sgd
+from funclip.bridge._step.report import holding_nan
 from funclip.bridge._step.settings import Settings
 from funclip.bridge._step.step import Decider, total_norm
+from funclip.bridge._step.watch import Watch
 from funclip.bridge._xla.calls import running_on
 
 
@@ -60,7 +66,9 @@ class Binding:
         recipe, self.policy = replace(recipe, shard_specs=PartitionSpec()), recipe.policy
         by_leaf = self.policy.grouping.tells_parts_apart or bool(self.policy.groups)
         by_leaf |= recipe.track_leaves or isinstance(recipe.clip_within, Units)
-        self.plan = agreed or Plan(settings.measures, by_leaf, [self.parts.names(self.names)])
+        # An incident names layers, but ranks with plain shards may not have the same ones.
+        each = by_leaf or (settings.incidents and not groups.shards)
+        self.plan = agreed or Plan(settings.measures, each, [self.parts.names(self.names)])
         if by_leaf and (groups.shards or groups.pipeline is not None):
             self.agreed_plan(parameters)  # now: the state has an entry for every stage's parts
         labels = self.plan.labels
@@ -88,6 +96,8 @@ class Binding:
             state, inner, bool(self.general), settings.can_skip, by_part, device, float64
         )
         self._fresh = state, inner
+        self.watch = Watch() if settings.incidents else None
+        self.buffers: Buffers | None = None
         self.has_stepped, self.may_move_in, self.is_old_run = False, True, False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,7 +132,8 @@ class Binding:
         if names and new.general and self.general:  # its state has the keys that it began with
             keys = dict(zip(names, self.general.names, strict=True))
             new.general.names = [keys[name] for name in new.names]
-        vars(self).update(vars(new), is_old_run=self.is_old_run)
+        new.is_old_run, new.watch, new.buffers = self.is_old_run, self.watch, self.buffers
+        self.__dict__ = new.__dict__
 
     def agreed_plan(self, parameters: list[Tensor]) -> Plan:
         """The first time, all ranks must ask together."""
@@ -149,6 +160,39 @@ class Binding:
     def norm(self) -> Tensor:
         """That of the gradients as they are. No state moves."""
         return total_norm(self.gradients(self.follow()), self.policy.order)
+
+    def look_for_incidents(self, is_scaled: bool) -> None:
+        """Apart from the step, since one that is clipped early can't know of a loss scaler."""
+        if self.watch is not None:
+            self.watch.is_scaled = is_scaled
+            self.watch.look()
+
+    def is_sgd(self) -> bool:
+        groups = getattr(self.owner, "param_groups", ())
+        return bool(groups) and all(map(is_like_sgd, groups))
+
+    def metrics(self) -> dict[str, Tensor]:
+        found = self.history.metrics()
+        if "clip_scale" in found and self.is_sgd():
+            found["step_scale"] = found["clip_scale"]
+        return found
+
+    def incidents(self) -> list[Incident]:
+        if self.watch is None:
+            raise ValueError("Incidents are not being kept. Pass incidents=True.")
+        return self.watch.incidents()
+
+    def check_skips(self, most: int) -> None:
+        state = self.history.read(self.history.state)
+        if (streak := int(state.skip_state.skipped_streak)) >= most:
+            detail = " ".join(map(str, self.incidents()[-1:])) if self.watch else ""
+            named = dict(zip(self.names, self.follow(), strict=False))
+            raise streak_error(streak, state, detail, holding_nan(named))
+
+    @cached_property
+    def measured_names(self) -> list[str]:
+        """Of the norms that a step brings to its decision, once the plan is agreed."""
+        return self.part_names() if self.plan.by_leaf else []
 
     def leaf_norms(self) -> dict[str, Tensor]:
         history, norms = self.history, self.history.state.clip_state.leaf_grad_norms

@@ -9,7 +9,7 @@ import torch
 
 from funclip.bridge._compat.torch_amp import SCALER_ATTRIBUTES
 from funclip.bridge._grads.gradients import Gradients
-from funclip.bridge._step.step import Step, Verdict
+from funclip.bridge._step.step import Step
 from funclip.bridge._xla.routes import upload
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)  # subclasses may step otherwise
@@ -43,7 +43,7 @@ class Fused:
             for p in group["params"]
         ):
             return False
-        self._lend("found_inf", step.head[Verdict._fields.index("skipped")])
+        self._lend("found_inf", step.skipped.float())
         return True
 
     def take_factor(self, step: Step) -> bool:

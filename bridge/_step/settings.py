@@ -26,6 +26,7 @@ class Settings:
     loss_rule: Rule | None = None
     max_skips: int | None = None
     measures: bool = True
+    incidents: bool = False
     can_skip: bool = False  # whether an optimizer's step follows, which a verdict can stop
 
     @classmethod

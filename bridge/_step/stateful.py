@@ -52,8 +52,15 @@ class StatefulStep(Step):
         super().__init__(binding.decider, binding.gradients(self.parameters))
 
     @torch.no_grad()
-    def run(self, loss: Any = None, ignore_zero: bool = False) -> tuple[Tensor, bool]:
-        """The unscaled norm, and whether to step. With `ignore_zero`, 0 moves no state."""
+    def run(
+        self, loss: Any = None, ignore_zero: bool = False, number: int | None = None
+    ) -> tuple[Tensor, bool]:
+        """The unscaled norm, and whether to step.
+
+        Args:
+            ignore_zero: a norm of 0 moves no state.
+            number: the step's, for incidents, if a trainer counts them.
+        """
         binding, history, gradients = self.binding, self.history, self.gradients
         if gradients.shape_only is not None:
             return gradients.shape_only, True
@@ -77,11 +84,20 @@ class StatefulStep(Step):
             binding.may_move_in = True  # a checkpointer made the state that it is about to fill
             return norm, True
         history.state, history.inner, binding.has_stepped = self.state, inner, True
+        self._report(number)
         if error is not None:
             raise error
-        if (every := self.settings.log_every) and (count := history.count_step()) % every == 0:
-            log_step(count, history.metrics())
         return norm, not is_skipped
+
+    def _report(self, number: int | None) -> None:
+        binding, every = self.binding, self.settings.log_every
+        if binding.buffers is not None:
+            binding.buffers.settle(self.skipped)
+        count = self.history.count_step() if every or binding.watch else 0
+        if every and count % every == 0:
+            log_step(count, self.history.metrics())
+        if binding.watch is not None:
+            binding.watch.add(self, number or count, binding.measured_names, binding.is_sgd())
 
     def _check(self) -> None:
         binding, gradients = self.binding, self.gradients

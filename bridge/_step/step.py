@@ -33,6 +33,7 @@ class Verdict(NamedTuple):
     grad_norm: Any
     sharded_grad_norm: Any
     replicated_grad_norm: Any
+    clip_scale: Any
     skipped: Any
     bad_limit: Any
     bad_update: Any
@@ -68,6 +69,15 @@ class Step:
     @property
     def is_on_host(self) -> bool:
         return isinstance(self.head, np.ndarray)
+
+    @property
+    def is_read(self) -> bool:
+        return self.is_on_host or "verdict" in vars(self)
+
+    @property
+    def skipped(self) -> Any:
+        """A bool, or a tensor if the host hasn't read it."""
+        return (self.verdict if self.is_read else Verdict(*self.head)).skipped == 1
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -118,7 +128,9 @@ class Decider:
             already_unscaled=True,
         )
         clipping, *flags = decision
-        head = Verdict(norms.total, norms.sharded, norms.replicated, *flags)
+        head = Verdict(
+            norms.total, norms.sharded, norms.replicated, new.clip_state.clip_scale, *flags
+        )
         limits = [x.limit.max() for x in (clipping, *clipping.groups.values())]
         factor = [x[self.mine] if x.ndim else x for x in self._factor(clipping)]
         answer = jnp.concatenate([x.astype(dtype).ravel() for x in (*head, *limits, *factor)])

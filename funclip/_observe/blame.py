@@ -15,13 +15,16 @@ from funclip._base.layers import Layers
 from funclip._base.order import Order
 from funclip._base.states import AnyGuardState, ClipState, states_of
 from funclip._base.trees import Leaves, PyTree, is_fp8_state, leaf_ids
-from funclip._observe.metrics import Found, find_states, has_bad_update, update_ratio
+from funclip._observe.metrics import Found, find_states, has_bad_update, is_bridge, update_ratio
+from funclip._observe.past import grown
 from funclip._transforms.guard import MULTI_STEPS
 
 Measured = Literal["grads", "updates", "params", "update_ratios"]
 
 
-def leaf_norms(opt_state: PyTree, params: PyTree, *, of: Measured = "grads") -> dict[str, Array]:
+def leaf_norms(
+    opt_state: PyTree, params: PyTree = None, *, of: Measured = "grads"
+) -> dict[str, Array]:
     """Each leaf's norm on the last step, before clipping, by its path in `params`.
 
     The clipper must have `track_leaves=True`. If it sees only some of the leaves, as under
@@ -38,6 +41,10 @@ def leaf_norms(opt_state: PyTree, params: PyTree, *, of: Measured = "grads") -> 
     """
     if of not in get_args(Measured):
         raise ValueError(f"of must be one of {get_args(Measured)}, got {of!r}.")
+    if is_bridge(opt_state) and of == "grads":
+        return opt_state.leaf_norms()
+    if params is None:
+        raise ValueError("leaf_norms needs params, whose paths name the leaves.")
     leaves = Leaves.of(params)
     names = leaves.names
     fp8 = {name for name, path in zip(names, leaves.paths, strict=True) if is_fp8_state(path)}
@@ -57,13 +64,20 @@ def leaf_norms(opt_state: PyTree, params: PyTree, *, of: Measured = "grads") -> 
     return {prefix + name: x for prefix, norms in found.items() for name, x in norms.items()}
 
 
-def leaf_report(norms: Mapping[str, Any], *, top: int = 5, norm_type: float | str = 2) -> str:
+def leaf_report(
+    norms: Mapping[str, Any],
+    *,
+    top: int = 5,
+    norm_type: float | str = 2,
+    usual: Mapping[str, Any] | None = None,
+) -> str:
     """The non-finite leaves, and the largest others with their shares.
 
     Args:
-        norms: from `leaf_norms`, of either framework.
+        norms: from `leaf_norms`, of either framework. Under `vmap`, each run gets a report.
         top: how many of each to name.
         norm_type: the clipper's order p. A share is one of the sum of p-th powers.
+        usual: the norms of an ordinary step. The leaves that grew most then come first.
 
     Examples:
         >>> print(funclip.leaf_report({"bias": 3.0, "head": float("nan"), "weight": 4.0}))
@@ -73,23 +87,40 @@ def leaf_report(norms: Mapping[str, Any], *, top: int = 5, norm_type: float | st
            36.0%          3  'bias'
     """
     check_size("top", top, 1)
+    if any(map(np.ndim, norms.values())):
+
+        def of_run(i: int, given: Any) -> Any:
+            return given and {name: x[i] if np.ndim(x) else x for name, x in given.items()}
+
+        runs = [(of_run(i, norms), of_run(i, usual)) for i in range(max(map(len, norms.values())))]
+        reports = [leaf_report(x, top=top, norm_type=norm_type, usual=past) for x, past in runs]
+        return "\n".join(f"Run {i}. {report}" for i, report in enumerate(reports))
     order, values = Order.parse(norm_type), {name: float(x) for name, x in norms.items()}
     finite = {name: x for name, x in values.items() if math.isfinite(x)}
-    shares = dict(zip(finite, order.shares(np.array(list(finite.values()))), strict=True))
-    largest = sorted(finite, key=lambda name: (-shares[name], -finite[name]))[:top]
     lines = [culprits(values, top)] if len(finite) < len(values) else []
-    lines += [f"Largest of {len(finite)} finite leaves:"] if finite else []
-    lines += [f"{shares[name]:8.1%} {finite[name]:10.4g}  {name!r}" for name in largest]
+    if not finite:
+        return "\n".join(lines)
+    sizes = np.array(list(finite.values()))
+    if usual is None:
+        title, scores, style = "Largest", order.shares(sizes), "{:8.1%}"
+    else:
+        before = np.array([float(usual.get(name, 0)) for name in finite])
+        title, scores, style = "Most grown", grown(sizes, before), "{:7.3g}x"
+    ranked = sorted(zip(scores, sizes, finite, strict=True), key=lambda x: (-x[0], -x[1]))[:top]
+    lines += [f"{title} of {len(finite)} finite leaves:"]
+    lines += [f"{style.format(score)} {size:10.4g}  {name!r}" for score, size, name in ranked]
     return "\n".join(lines)
 
 
 def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyTree = None) -> None:
-    """Raise a RuntimeError if a `guard` has skipped this many steps in a row.
+    """Raise a RuntimeError if a `guard` or the torch wrapper skipped this many steps in a row.
 
     It waits for the device, so call it outside `jit`, and as seldom as you log. Given `params`, the
     error names any weights that are NaN, and with `track_leaves=True` the gradients to blame.
     """
     check_size("max_consecutive_skips", max_consecutive_skips, 1)
+    if is_bridge(opt_state):
+        return opt_state._check_skips(max_consecutive_skips)
     guards = states_of(AnyGuardState, opt_state).values()
     if not guards:
         raise ValueError("There is no funclip.guard in opt_state, so no step is ever skipped.")

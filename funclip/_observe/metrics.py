@@ -30,7 +30,8 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
     The keys are `grad_norm` (before clipping), `clipped_grad_norm`, `clip_scale`,
     `clip_threshold` and `clip_rate` (the share of steps clipped so far). With several clippers or
     groups, each key is led by what tells them apart, as in "actor/grad_norm". A clipper that
-    doesn't run on every call also has `stale`: 1 if its figures are of an earlier call.
+    doesn't run on every call also has `stale`: 1 if its figures are of an earlier call. Under
+    SGD, whose step shrinks with the gradient, `step_scale` repeats `clip_scale`.
 
     Under `guard` there are also `stepped` (on this call), `skipped`, `skipped_total`,
     `skipped_streak` and `loss_scale`, and a key for each reason to skip: `skipped_nonfinite`,
@@ -44,9 +45,13 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
         >>> print(funclip.metrics(state)["clip_scale"])
         0.2
     """
+    if is_bridge(opt_state):
+        return opt_state.metrics()
     found: dict[str, Array] = {}
     for prefix, (state, guard, stale) in find_states(opt_state).items():
         values = state_metrics(state)
+        if _is_sgd(opt_state if guard is None else guard.inner_state):
+            values["step_scale"] = state.clip_scale
         if guard is not None:
             values |= (
                 skip_metrics(guard) | {"loss_scale": guard.loss_scale} | _update_metrics(guard)
@@ -57,6 +62,19 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
                 values["stepped"] *= 1 - values["stale"]
         found |= {prefix + name: x for name, x in values.items()}
     return found
+
+
+def is_bridge(owner: object) -> bool:
+    """The torch wrapper, a `Clipper` or a callback. They keep their state to themselves."""
+    return any(cls.__module__.startswith("funclip.bridge") for cls in type(owner).__mro__)
+
+
+def _is_sgd(opt_state: PyTree) -> bool:
+    """Whether it keeps no more than a momentum and a schedule's count."""
+    plain = optax.EmptyState | optax.TraceState | optax.ScaleByScheduleState
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, plain | ClipState))
+    others = [node for node in nodes if not isinstance(node, ClipState)]
+    return bool(others) and all(isinstance(node, plain) for node in others)
 
 
 def state_metrics(state: ClipState) -> dict[str, Array]:

@@ -5,49 +5,84 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from funclip._observe.history import History
+from funclip._observe.incidents import Incident
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _BAD = "#d62728"
+_MARKERS = {"spike": "v", "nonfinite": "X", "stalled": "s", "throttled": "D"}
+_CAPTIONS = 4  # of each kind; the markers tell the others apart
 
 
 def plot_norms(history: History, ax: "Axes | None" = None, *, prefix: str = "") -> "Axes":
     """The norm and the limit on a log scale, with clipped, skipped and non-finite steps marked.
+
+    Incidents are marked above. Of several runs, each one's norm is drawn, with its incidents.
 
     Args:
         history: with `metrics` recorded.
         ax: where to draw; by default, a new figure.
         prefix: with several clippers, that of the one to plot, such as "actor/".
     """
-    columns = _of_one_run(history).columns(missing=-1)
+    columns = history.columns(missing=-1)
     if prefix + "grad_norm" not in columns:
         raise ValueError(f"The history has no {prefix + 'grad_norm'!r}, only {list(columns)}.")
+    ax = _axes(ax, height=3.5)
+    for run in sorted(set(history._runs)):
+        found = _recorded(history.run(run).columns(missing=-1), prefix)
+        _curve(ax, found["step"], found[prefix + "grad_norm"], f"run {run}", f"C{run % 10}")
+    if not history._runs:
+        _one_run(ax, _recorded(columns, prefix), prefix)
+    ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
+    low, high = ax.get_ylim()
+    ax.set_ylim(low * (low / high) ** 0.15, high * (high / low) ** 0.05)
+    _mark_incidents(ax, [x for x in history.incidents() if prefix.startswith(x.prefix)])
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return ax
+
+
+def _recorded(columns: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
     recorded = columns[prefix + "grad_norm"] != -1  # other rows may hold a validation loss, say
-    columns = {name: np.where(x == -1, np.nan, x)[recorded] for name, x in columns.items()}
+    return {name: np.where(x == -1, np.nan, x)[recorded] for name, x in columns.items()}
+
+
+def _curve(ax: Any, steps: np.ndarray, values: np.ndarray, label: str, color: str) -> None:
+    shown, starts = np.where(np.isfinite(values) & (values > 0), values, np.nan), _starts(ax, steps)
+    if not np.isnan(shown).all():
+        low, high = np.fmin.reduceat(shown, starts), np.fmax.reduceat(shown, starts)
+        ax.fill_between(steps[starts], low, high, color=color, alpha=0.3, linewidth=0)
+        style = ".-" if len(steps) < 20 else "-"
+        ax.plot(steps[starts], high, style, color=color, linewidth=0.9, label=label)
+
+
+def _starts(ax: Any, steps: np.ndarray) -> np.ndarray:
+    return _bins(len(steps), 1000 if len(steps) <= 1000 else ax.bbox.width / 3)
+
+
+def _mark_incidents(ax: Any, incidents: list[Incident]) -> None:
+    """A mark along the top where each began, and a line for as long as it lasted."""
+    for kind, marker in _MARKERS.items():
+        if found := [x for x in incidents if x.kind == kind]:
+            starts, top = [x.step for x in found], [0.98] * len(found)
+            colors = [_BAD if x.run is None else f"C{x.run % 10}" for x in found]
+            style = {"color": colors, "transform": ax.get_xaxis_transform(), "zorder": 3}
+            ax.scatter(starts, top, marker=marker, gid=kind, **style)
+            ax.hlines(top, starts, [x.step + x.length - 1 for x in found], **style)
+            for step in starts[:_CAPTIONS]:
+                ax.text(step, 1.01, kind, size=7, ha="center", transform=style["transform"])
+
+
+def _one_run(ax: Any, columns: dict[str, np.ndarray], prefix: str) -> None:
     steps, norm = columns["step"], columns[prefix + "grad_norm"]
     limit, factor, skipped = (
         columns.get(prefix + name, np.full(len(steps), np.nan))
         for name in ("clip_threshold", "clip_scale", "skipped")
     )
-    ax = _axes(ax, height=3.5)
-    starts = _bins(len(steps), 1000 if len(steps) <= 1000 else ax.bbox.width / 3)
-    for values, label, color in ((norm, "norm", "#1f77b4"), (limit, "limit", "black")):
-        shown = np.where(np.isfinite(values) & (values > 0), values, np.nan)
-        if np.isnan(shown).all():
-            continue
-        low, high = np.fmin.reduceat(shown, starts), np.fmax.reduceat(shown, starts)
-        ax.fill_between(steps[starts], low, high, color=color, alpha=0.3, linewidth=0)
-        ax.plot(
-            steps[starts],
-            high,
-            ".-" if len(steps) < 20 else "-",
-            color=color,
-            linewidth=0.9,
-            label=label,
-        )
-
-    bad = ~np.isfinite(norm)
+    _curve(ax, steps, norm, "norm", "#1f77b4")
+    _curve(ax, steps, limit, "limit", "black")
+    bad, starts = ~np.isfinite(norm), _starts(ax, steps)
     marks = [
         ("clipped", (factor < 1) & ~bad & (skipped != 1), "#ff7f0e"),
         ("skipped", skipped == 1, "#9467bd"),
@@ -62,24 +97,23 @@ def plot_norms(history: History, ax: "Axes | None" = None, *, prefix: str = "") 
             alpha = 0.3 + 0.7 * share[share > 0] if label == "clipped" else 1
             ax.vlines(x, bottom, bottom + 0.03, color=color, alpha=alpha, **style)
             ax.plot([], [], "|", color=color, mew=2, label=f"{label} ({marked.sum():,})")
-    ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
-    low, high = ax.get_ylim()
-    ax.set_ylim(bottom=low * (low / high) ** 0.15)
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    return ax
 
 
 def plot_leaf_norms(history: History, ax: "Axes | None" = None) -> "Axes":
     """A heat map of each leaf's norm over the steps. Non-finite norms are red, and zeros white.
 
     Where leaves or steps outnumber the pixels, a cell shows the largest of those that it covers.
-    The leaf with the largest norm is always among those labelled.
+    The leaf with the largest norm is always among those labelled. Of several runs, the largest
+    norm shows. Incidents are marked along the top.
     """
-    leaves = _of_one_run(history).leaf_columns()
+    leaves, columns = history.leaf_columns(), history.columns()
     if not leaves:
         raise ValueError("The history has no leaf norms. Pass leaf_norms to record.")
-    names, steps = list(leaves), history.columns()["step"]
+    names, steps = list(leaves), columns["step"]
+    if history._runs:
+        order = np.argsort(steps, kind="stable")
+        steps, firsts = np.unique(steps[order], return_index=True)
+        leaves = {name: np.maximum.reduceat(x[order], firsts) for name, x in leaves.items()}
     ax = _axes(ax, height=min(2 + 0.16 * len(names), 6))
     from matplotlib import colormaps
     from matplotlib.colors import ListedColormap, LogNorm
@@ -101,13 +135,9 @@ def plot_leaf_norms(history: History, ax: "Axes | None" = None) -> "Axes":
     labels = [_shorten(names[row]) for row in rows]
     ax.set_yticks(rows, labels, fontsize=8, parse_math=False, usetex=False)
     ax.set(xlabel="step", ylim=(len(names) - 0.5, -0.5))
+    if any(f"/{key}".endswith("/grad_norm") for key in columns):
+        _mark_incidents(ax, history.incidents())
     return ax
-
-
-def _of_one_run(history: History) -> History:
-    if history._runs:
-        raise ValueError("The history has several runs. Plot one, such as history.run(0).")
-    return history
 
 
 def _axes(ax: "Axes | None", height: float) -> Any:

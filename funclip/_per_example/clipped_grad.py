@@ -167,12 +167,13 @@ def _run(
 
     examples, size = with_keys(batch, key, mask, axes), settings.microbatch_size or len(mask)
     sums, (norms, losses, aux) = in_microbatches(clip, examples, mask, size)
-    sums = lax.psum(sums, axes)
-    kept, norm_of_sum = mask & jnp.isfinite(norms), local_norm(sums) / scale * count
-    estimates = noise_estimates(jnp.minimum(norms, limit), kept, norm_of_sum, axes)
+    sums, kept = lax.psum(sums, axes), mask & jnp.isfinite(norms)
     if settings.is_mean:  # of no good example, it is NaN, so that a guard skips the step
         tried, good = lax.psum((mask.sum(), kept.sum()), axes)
-        sums = [jnp.where((tried > 0) & (good == 0), jnp.nan, x) for x in sums]
+        # A select would be a pass over the sums, and on a CPU a copy of them.
+        sums = lax.cond((tried > 0) & (good == 0), lambda xs: [x * jnp.nan for x in xs], list, sums)
+    norm_of_sum = local_norm(sums) / scale * count
+    estimates = noise_estimates(jnp.minimum(norms, limit), kept, norm_of_sum, axes)
     grads = map(jnp.astype, sums, map(jnp.result_type, leaves.values))
     by_slot = dict(zip(leaves.slots, grads, strict=True))
     params_tree: Any = jax.tree.structure(call.params)

@@ -204,7 +204,7 @@ def test_it_lowers_for_accelerators(platform):
         (lambda f: f(loss, 1.0, has_aux=True)(PARAMS, X), TypeError, "a pair"),
         (lambda f: f(loss, 1.0)(PARAMS, {"x": X, "y": X[1:]}), ValueError, "'x': 5, 'y': 4"),
         (lambda f: f(loss, 1.0)(PARAMS, {"x": X, "y": 1.0}), ValueError, "'y': None"),
-        (lambda f: f(loss, 1.0)(PARAMS, X[:0]), ValueError, "empty"),
+        (lambda f: f(loss, 1.0)(PARAMS, {}), ValueError, "empty"),
         (lambda f: f(loss, 1.0)(PARAMS, X, mask=np.ones(4)), ValueError, "mask must"),
         (lambda f: f(loss, 1.0)(PARAMS, X, mask=np.full(5, 0.5)), ValueError, "mask must"),
         (lambda f: f(loss, 1.0)({"_overwrite_with_gradient": 1.0}, X), ValueError, "fp8"),

@@ -179,7 +179,6 @@ def test_equinox_with_attention_and_a_recurrence(dtype, tolerance):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda w: lax.broadcast_in_dim(w, (D, D), (1, 0)),
         lambda w: lax.reshape(w, (D, D), (1, 0)),
         lambda w: w.astype(jnp.float8_e4m3fn).astype(w.dtype),
         lambda w: 1e-7 * w.astype(jnp.float16).astype(w.dtype),
@@ -191,10 +190,11 @@ def test_what_the_factors_can_t_follow_is_dense(change):
 
 
 def test_a_backward_pass_may_permute_by_a_broadcast():
-    transposed = jax.custom_vjp(jnp.transpose)
-    transposed.defvjp(
-        lambda w: (w.T, None), lambda _, g: (lax.broadcast_in_dim(g, (D, D), (1, 0)),)
-    )
+    def backward(_, grad):
+        return (lax.broadcast_in_dim(grad, (D, 1, D), (2, 0)).reshape(D, D),)
+
+    transposed = jax.custom_vjp(lambda w: w.T)
+    transposed.defvjp(lambda w: (w.T, None), backward)
     assert compare(lambda w, x: layer(x, transposed(w)).sum(), normal(D, D), X)
 
 

@@ -291,3 +291,49 @@ def test_lightning_forgets_a_checkpoint_that_it_only_validated(tmp_path):
     trainer.validate(Model(), data, next(tmp_path.glob("**/*.ckpt")))
     trainer.fit(Model(), data)
     assert callback.state_dict()["optimizers"][0]["state"]["clip_state/step_count"] == 1
+
+
+def eventful(net, step):
+    """A spike in one layer at step 17, and a NaN batch at step 23."""
+    x = torch.randn(16, 6, generator=torch.Generator().manual_seed(step))
+    loss = net(x * torch.nan if step == 23 else x).square().mean()
+    return loss + 1e3 * net[0][2].bias.sum() * (step == 17)
+
+
+@pytest.mark.parametrize("trainer", ["huggingface", "lightning"])
+def test_what_happens_between_log_lines_leaves_a_trace(tmp_path, caplog, trainer):
+    net = torch.nn.Sequential(mlp(), torch.nn.BatchNorm1d(3))
+    (callback,), data = clipping(trainer, "stabilize", {}), range(1, 31)
+    if trainer == "lightning":
+        lightning, model = need("lightning.pytorch"), need("lightning_model").Model()
+        model.net, model.training_step = net, lambda step: eventful(net, int(step))
+        options = {"logger": lightning.loggers.CSVLogger(tmp_path), "enable_checkpointing": False}
+        run = lightning.Trainer(
+            accelerator="cpu", max_epochs=1, log_every_n_steps=10, callbacks=[callback], **options
+        )
+        run.fit(model, torch.utils.data.DataLoader(data))
+        logs = need("pandas").read_csv(next(tmp_path.glob("**/metrics.csv"))).to_dict("records")
+    else:
+        transformers, model = need("transformers"), Regression()
+        model.net, model.forward = net, lambda labels: {"loss": eventful(net, int(labels))}
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=30,
+            logging_steps=10,
+            max_grad_norm=0,
+            use_cpu=True,
+            per_device_train_batch_size=1,
+            train_sampling_strategy="sequential",
+        )
+        rows = [{"labels": step} for step in data]
+        run = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[callback])
+        run.train()
+        logs = run.state.log_history[:3]
+    spike, nan = callback.incidents()
+    assert (spike.step, spike.layers[0], nan.step) == (17, "net.0.2.bias", 23)
+    assert [x.message for x in caplog.records if x.name == "funclip"] == [str(spike), str(nan)]
+    assert [x["grad_norm_max"] > 100 for x in logs] == [False, True, False]
+    assert [x["recent_skips"] for x in logs] == [0, 0, 1]
+    recent = sum(x["recent_clip_rate"] for x in logs) / 3
+    assert recent == pytest.approx(logs[-1]["clip_rate"])
+    assert net[1].running_mean.isfinite().all()

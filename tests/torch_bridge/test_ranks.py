@@ -72,12 +72,12 @@ class TestTwoRanks:
             parts.a_group_spans_pipeline_stages,
             parts.stabilize_bounds_the_step_of_the_whole_model,
             parts.stabilize_inherits_the_limit_of_the_whole_model,
+            parts.one_rank_warns_of_a_fault_on_another,
             parts.ranks_with_different_losses_reach_one_verdict,
         ],
     )
-    @pytest.mark.parametrize("route", Route, ids=lambda route: route.name)
-    def test_case(self, run, case, route):
-        assert not (failures := run(case, route=route)), failures[0]
+    def test_case(self, run, case, chosen_route):
+        assert not (failures := run(case, route=chosen_route)), failures[0]
 
     @pytest.mark.usefixtures("torchrec")
     def test_the_wrapper_agrees_with_torchrec(self, run):

@@ -1,0 +1,81 @@
+"""A run's recent norms, and how far a step stands out from them."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+_WINDOW, _LEAST_STEPS, _NAMED = 64, 5, 5
+_SPIKE, _LAYER_SPIKE = 10, 100  # times what nine in ten of the recent norms stay under
+# A rare reward's gradient dwarfs that of a regularizer, and no history tells it from a spike.
+# Only its size does: a healthy mean loss has gradients up to about this.
+_ORDINARY_NORM = 3.0
+
+
+class Past:
+    def __init__(self) -> None:
+        self.totals: deque[float] = deque(maxlen=_WINDOW)
+        self.layers: deque[np.ndarray] = deque(maxlen=_WINDOW)
+        self.names: Sequence[str] = ()
+
+    def add(self, total: float, names: Sequence[str], norms: np.ndarray) -> None:
+        self.totals.append(total)
+        if len(names) and not self._knows(names):
+            self.names = names
+            self.layers.clear()
+        if len(names):
+            self.layers.append(norms)
+
+    def usual_norm(self) -> float:
+        return statistics.median(self.totals) if self.totals else math.nan
+
+    def is_spike(self, total: float, names: Sequence[str], norms: np.ndarray) -> bool:
+        if total <= _ORDINARY_NORM or len(self.totals) < _LEAST_STEPS:
+            return False
+        if total > _SPIKE * sorted(self.totals)[_high(len(self.totals))]:
+            return True
+        if not self._knows(names) or len(self.layers) < _LEAST_STEPS:
+            return False
+        # A small layer can grow large without showing in the total. One that wakes has no past.
+        (large,) = np.nonzero((norms > total / 10) & (norms > _LAYER_SPIKE * self.layers[-1]))
+        for layer in large:
+            past = sorted(row[layer] for row in self.layers)
+            if past[0] > 0 and norms[layer] > _LAYER_SPIKE * past[_high(len(past))]:
+                return True
+        return False
+
+    def culprits(
+        self, names: Sequence[str], norms: np.ndarray, by_size: bool
+    ) -> tuple[list[str], str]:
+        """The layers to look at first, and a sentence on them."""
+        if not len(names):
+            return [], ""
+        # A NaN spreads backwards, so the last layer that has one is nearest to where it began.
+        if bad := [names[i] for i in np.flatnonzero(~np.isfinite(norms))[::-1]]:
+            if len(bad) == np.count_nonzero(norms) > 1:
+                return bad[:_NAMED], f"All {len(bad)} layers have it: check the batch and the loss."
+            more = f" and {len(bad) - 3} more" if len(bad) > 3 else ""
+            return bad[:_NAMED], f"Not finite: {', '.join(map(repr, bad[:3]))}{more}."
+        if by_size or not (self._knows(names) and self.layers):
+            ranked = np.argsort(-norms, kind="stable")[:_NAMED]
+            return [names[i] for i in ranked], f"Largest: {names[ranked[0]]!r}."
+        growth = grown(norms, np.median(self.layers, axis=0))
+        ranked = np.argsort(-growth, kind="stable")[:_NAMED]
+        shown = [i for i in ranked[:3] if growth[i] >= growth[ranked[0]] / 10]
+        listed = ", ".join(f"{names[i]!r} ({growth[i]:,.0f}x)" for i in shown)
+        return [names[i] for i in ranked], f"Grew most: {listed}."
+
+    def _knows(self, names: Sequence[str]) -> bool:
+        return names is self.names or names == self.names
+
+
+def grown(norms: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Each norm over its usual one. A layer whose gradient is only rounding error doesn't count."""
+    least = max(1e-4 * float(usual.max()), np.finfo(np.float32).tiny)
+    return norms.astype(float) / np.maximum(usual.astype(float), least)
+
+
+def _high(count: int) -> int:
+    return 9 * count // 10
