@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 import models
 import optax
-import torch
 from harness import in_turn
 from models import Task
 from tables import Row
-from torch import Tensor, nn
 
 import funclip
 
@@ -89,79 +87,3 @@ def growth(device: str) -> Iterator[Row]:
         row = ratios(task, {"Ours": ours}, device, rounds=3 if "160" in name else 7)
         leaves = len(jax.tree.leaves(task.params))
         yield {"Model": name} | row | {"Dense leaves": f"{len(dense)} of {leaves}"}
-
-
-class TorchBlock(nn.Module):
-    def __init__(self, d: int = models.WIDTH) -> None:
-        super().__init__()
-        self.norms = nn.ModuleList(nn.LayerNorm(d) for _ in range(2))
-        self.qkv, self.out = nn.Linear(d, 3 * d, False), nn.Linear(d, d, False)
-        self.mlp = nn.Sequential(nn.Linear(d, 4 * d, False), nn.GELU(), nn.Linear(4 * d, d, False))
-
-    def forward(self, x: Tensor) -> Tensor:
-        heads = self.qkv(self.norms[0](x)).unflatten(-1, (3, models.HEADS, -1))
-        q, k, v = heads.permute(2, 0, 3, 1, 4)
-        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norms[1](x))
-
-
-def torch_mlp() -> nn.Module:
-    width = models.MLP_WIDTH
-    return nn.Sequential(*(x for _ in range(3) for x in (nn.Linear(width, width), nn.Tanh())))
-
-
-def torch_gpt() -> nn.Module:
-    """Untied, since Opacus's ghost clipping refuses tied weights."""
-    d, vocabulary, blocks = (
-        models.WIDTH,
-        models.VOCABULARY,
-        (TorchBlock() for _ in range(models.LAYERS)),
-    )
-    return nn.Sequential(nn.Embedding(vocabulary, d), *blocks, nn.Linear(d, vocabulary, False))
-
-
-def against_opacus(device: str) -> Iterator[Row]:
-    """Opacus's ghost clipping, over torch's plain forward and backward passes."""
-    from opacus.grad_sample import GradSampleModuleFastGradientClipping
-    from opacus.optimizers import DPOptimizerFastGradientClipping
-    from opacus.utils.fast_gradient_clipping_utils import DPTensorFastGradientClipping
-
-    def row(name: str, make: Callable[[], nn.Module], batch: Tensor, rounds: int) -> Row:
-        plain = make().to(device)
-        ghost = GradSampleModuleFastGradientClipping(make().to(device), max_grad_norm=1.0)
-        settings = {"noise_multiplier": 0, "max_grad_norm": 1.0, "expected_batch_size": len(batch)}
-        optimizer = DPOptimizerFastGradientClipping(torch.optim.SGD(ghost.parameters()), **settings)
-
-        def losses(model: nn.Module) -> Tensor:
-            if batch.is_floating_point():
-                return model(batch).square().mean(1)
-            logits, targets = (
-                model(batch[:, :-1].contiguous()).flatten(0, 1),
-                batch[:, 1:].flatten(),
-            )
-            return (
-                nn.functional.cross_entropy(logits, targets, reduction="none")
-                .view(len(batch), -1)
-                .mean(1)
-            )
-
-        def clear() -> None:
-            plain.zero_grad()
-            optimizer.zero_grad(set_to_none=True)
-
-        runs: dict[str, Callable[[], object]] = {
-            "plain": lambda: losses(plain).mean().backward(),
-            "ghost": lambda: DPTensorFastGradientClipping(
-                ghost, optimizer, losses(ghost)
-            ).backward(),
-        }
-        times = in_turn(runs, device, rounds, clear)
-        return {
-            "Model": name,
-            "Plain": f"{times['plain']:.0f} ms",
-            "Opacus": f"{times['ghost'] / times['plain']:.2f}",
-        }
-
-    yield row("MLP", torch_mlp, torch.randn(128, models.MLP_WIDTH, device=device), 41)
-    yield row("GPT", torch_gpt, torch.randint(models.VOCABULARY, (16, 65), device=device), 7)

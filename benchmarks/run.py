@@ -10,6 +10,7 @@ import optax_step
 import per_example
 import torch
 import torch_clip
+import torch_examples
 import torch_growth
 import torch_ranks
 import torch_step
@@ -33,8 +34,9 @@ TABLES = {
     "guard": optax_step.guard,
     "pretraining": optax_step.pretraining,
     "per-example": per_example.speed,
-    "opacus": per_example.against_opacus,
     "example-growth": per_example.growth,
+    "backward": torch_examples.speed,
+    "backward-growth": torch_examples.growth,
     "embedding": embedding.speed,
 }
 

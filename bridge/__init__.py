@@ -12,6 +12,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 from funclip.bridge import _moved  # noqa: F401
+from funclip.bridge._backward import clipped_backward
 from funclip.bridge._clipper import Clipper
 from funclip.bridge._functional import (
     clip_grad_norm_,
@@ -30,6 +31,7 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
     "clip_grads_with_norm_",
+    "clipped_backward",
     "get_total_norm",
     "gradient_penalty",
     "monitor_embeddings",

@@ -2,14 +2,15 @@
 
 import logging.handlers
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
 from catalog import make
-from oracles import assert_close
+from oracles import assert_close, true_norm
 from rank_cases import mesh, mine, whole
-from tensors import batch, holding
+from tensors import batch, holding, mlp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
@@ -130,3 +131,28 @@ def one_rank_warns_of_a_fault_on_another():
     assert [(x.kind, x.layers) for x in optimizer.incidents()] == [("nonfinite", ["experts"])]
     logging.getLogger("funclip").removeHandler(lines)
     assert len(lines.buffer) == (dist.get_rank() == 0)
+
+
+def examples_are_clipped_under_ddp():
+    """Two micro-batches a step, twice. On the second step one rank has no examples."""
+    alone, model = mlp(), torch.nn.parallel.DistributedDataParallel(mlp())
+
+    def examples(rank, step, micro):
+        return batch(4 * step + 2 * rank + micro, 0 if rank and step else 3)
+
+    for step in range(2):
+        model.zero_grad()
+        for micro in range(2):
+            with nullcontext() if micro else model.no_sync():
+                losses = model(examples(dist.get_rank(), step, micro)).square().sum(1)
+                bridge.clipped_backward(losses, model, 0.5, reduction="sum")
+        expected = [torch.zeros_like(p) for p in alone.parameters()]
+        for x in torch.cat([examples(rank, step, micro) for rank in (0, 1) for micro in (0, 1)]):
+            grads = torch.autograd.grad(alone(x).square().sum(), list(alone.parameters()))
+            torch._foreach_add_(expected, grads, alpha=min(1, 0.5 / true_norm(grads)) / 2)
+        assert_close([p.grad for p in model.parameters()], expected, 1e-4, 1e-6)
+
+    sharded = fully_shard(mlp(), mesh=mesh("dp"))
+    for given in (lambda: sharded, lambda: sharded.parameters()):
+        with pytest.raises(ValueError, match="FSDP"):
+            bridge.clipped_backward(sharded(batch(0)).sum(1), given(), 1.0)

@@ -13,7 +13,7 @@ from tables import print_table
 
 import funclip
 from funclip import bridge
-from study import finetune, incidents, tasks
+from study import examples, finetune, incidents, tasks
 
 SEEDS, GRID = np.arange(16), [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, np.inf]
 REAL_SEEDS, REAL_GRID = range(3), [0.1, 0.3, 1.0, 3.0, np.inf]
@@ -40,7 +40,7 @@ def small(task: tasks.Task) -> Result:
 
     limits = sorted({*GRID, *(x * task.scale for x in GRID)})
     grid = jax.jit(jax.vmap(jax.vmap(fixed, (None, 0)), (0, None)))(np.array(limits), SEEDS)
-    methods = {k: partial(funclip.guard, x) for k, x in PRESETS.items()}
+    methods: dict[str, Any] = {k: partial(funclip.guard, x) for k, x in PRESETS.items()}
     losses = {k: run(x) for k, x in {"stabilize": funclip.stabilize, **methods}.items()}
     return Result(task.name, losses, dict(zip(limits, grid, strict=True)))
 
@@ -61,7 +61,7 @@ def estimate(results: list[Result], method: str) -> np.ndarray:
     """The geometric mean of these tasks' ratios, and its 95% interval over seeds (Welch's t)."""
     samples = [x.log_ratios[method] for x in results]
     mean = np.mean([x.mean() for x in samples])
-    variances = np.array([x.var(ddof=1) / len(x) for x in samples]) + 1e-30
+    variances = np.array([x.var(ddof=1) / len(x) for x in samples], float) + 1e-30
     freedom = variances.sum() ** 2 / (variances**2 / [len(x) - 1 for x in samples]).sum()
     margin = stats.t.ppf(0.975, freedom) * np.sqrt(variances.sum()) / len(samples)
     return np.exp([mean, mean - margin, mean + margin])
@@ -110,7 +110,12 @@ def set_aside() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"design": for_design, "set-aside": set_aside, "incidents": incidents.trial}
+    parts = {
+        "design": for_design,
+        "set-aside": set_aside,
+        "incidents": incidents.trial,
+        "examples": examples.trial,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parts[parser.parse_args().part]()

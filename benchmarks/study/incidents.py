@@ -55,7 +55,7 @@ def small(task: tasks.Task) -> Counter[str]:
 
     def run(seed: jax.Array, factors: jax.Array) -> Any:
         def plant(grads: Any, step: jax.Array, _: Any) -> Any:
-            by_layer = structure.unflatten(factors[step])
+            by_layer = jax.tree.unflatten(structure, factors[step])
             return jax.tree.map(jnp.multiply, grads, by_layer), step + 1
 
         def method(optimizer: Any) -> Any:

@@ -41,6 +41,7 @@ class Task:
     scale: float = 1.0
     growth: float = 1.0
     steps: int = 600
+    gradient: Callable[[Any, Array], Any] | None = None  # of (params, key), in place of the loss's
 
     @property
     def name(self) -> str:
@@ -77,7 +78,11 @@ class Task:
         def step(carry: Any, index: Array) -> Any:
             params, player, state = carry
             player = optax.tree.where(index % epochs == 0, params, player)
-            updates, state = optimizer.update(jax.grad(loss)(params, player, index), state, params)
+            if self.gradient is None:
+                grads = jax.grad(loss)(params, player, index)
+            else:
+                grads = self.gradient(params, jax.random.fold_in(batches, index))
+            updates, state = optimizer.update(grads, state, params)
             return (optax.apply_updates(params, updates), player, state), observe(params, state)
 
         start = problem.init(first)

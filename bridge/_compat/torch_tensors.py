@@ -1,5 +1,7 @@
 """torch's multi-tensor kernels, and what it tells of tensors and tracing only in private."""
 
+import sys
+
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -27,6 +29,13 @@ def version(tensor: Tensor) -> tuple[int, int]:
 
 def is_fsdp1(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
+
+
+def under_fsdp2() -> set[int]:
+    """The ids of all such parameters. After a forward pass, some are plain tensors with no mark."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    modules = [x for x in getattr(registry, "_module_state_mapping", ()) if hasattr(x, "reshard")]
+    return {id(p) for module in modules for p in module.parameters()}
 
 
 def is_traced() -> bool:

@@ -115,7 +115,7 @@ class Gradients:
     def _scale_layers_(self, stacks: Stacks, by_part: Vector) -> Vector:
         """Multiply the stacked tensors, and return what remains to multiply each tensor by."""
         is_stacked = np.array([bool(layers.dims) for layers in stacks.layers])
-        for slot in np.flatnonzero(is_stacked):
+        for slot in np.flatnonzero(is_stacked).tolist():
             if (tensor := self.local[slot]) is not None and tensor.numel():
                 held = stacks.held(slot, self.parameters[slot].grad)
                 broadcast_multiply_(tensor, _pick(by_part, held))

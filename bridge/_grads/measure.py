@@ -146,7 +146,7 @@ def _join(
     """From the norms of pieces to those of their owners."""
     if len(found) == 1 and owners == list(range(count)):
         return found[0].to(device)
-    norms = torch.cat([upload(x, device) for x in (*found, np.array([ABSENT]))])
+    norms = torch.cat([*(upload(x, device) for x in found), upload(np.array([ABSENT]), device)])
     if count == 1:
         return order.combine(norms, 0, torch)[None]
     ranked = np.argsort(owners, kind="stable")

@@ -94,7 +94,7 @@ class History:
             state, found = state._replace(**found), found["clip_state"]
         if self.is_general:
             counts = {"grad_norm": found["norm"], "step_count": found["steps"]}
-            found, inner = self.state.clip_state._replace(**counts), found["inner"]
+            inner, found = found["inner"], self.state.clip_state._replace(**counts)
 
         def commit() -> None:
             self.float64 = float64

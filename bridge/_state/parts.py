@@ -33,8 +33,9 @@ class Parts(NamedTuple):
         return {part: label for i, x, label in owners for part in x.names(parameters[i])}
 
     def of_group(self, label: str) -> "Parts":
-        members = [x for x in zip(*self, strict=True) if x[1] == label]
-        return Parts(*([x[field] for x in members] for field in range(len(self))))
+        kept = [i for i, theirs in enumerate(self.labels) if theirs == label]
+        slots, layers = [self.slots[i] for i in kept], [self.layers[i] for i in kept]
+        return Parts(slots, [label] * len(kept), layers)
 
 
 def find_parts(named: Mapping[str, Tensor], recipe: Recipe, groups: Groups) -> Parts:

@@ -27,7 +27,7 @@ class Buffers:
         return Buffers, (self.model,)
 
     @torch.no_grad()
-    def settle(self, skipped: bool | Tensor) -> None:
+    def settle(self, skipped: Any) -> None:
         """Put them back if the step is `skipped`, which may be unread, or else copy them anew."""
         skipped = skipped if self._is_sorted else bool(skipped)  # sorting needs a step that counts
         for place, copy in self._copies.items() if skipped is not False else ():

@@ -60,7 +60,8 @@ class Elementwise:
                     raise ValueError(f"adaptive_grad_clip can't clip {names[id(p)]!r}: {fault}.")
 
     def apply_(self, step: Step, gather: Gather) -> State:
-        limits, found = dict(zip([None, *step.decider.groups], step.limits, strict=True)), {}
+        limits = dict(zip([None, *step.decider.groups], step.limits, strict=True))
+        found: dict[str, Vector] = {}
         for label, recipe in self.recipes.items():
             if label is not None:
                 step.gradients.separate_()  # a group sees no overlap with another
@@ -78,7 +79,7 @@ class Elementwise:
 
     def _recorded(self, found: dict[str, Array], state: State) -> tuple[Array, State]:
         groups = dict(groups_of(state.clip_state))
-        fired = {label: x.clip_scale != 1 for label, x in groups.items()}
+        fired: dict[Any, Array] = {label: x.clip_scale != 1 for label, x in groups.items()}
         for label in self.recipes:
             peak = as_norms(found[f"{label}/peak"], MAXIMUM).total
             after = as_norms(found[f"{label}/after"], self.order).total

@@ -74,7 +74,8 @@ def preview_vectors(
 def rule_arguments(given: Mapping[str, Array]) -> dict[str, Any]:
     if "kind" not in given:
         return {}
-    preview = Preview(*jnp.unstack(given["kind"] == 1), ~jnp.isnan(given["least_rate"]))
+    normalizes, proportional = jnp.unstack(given["kind"] == 1)
+    preview = Preview(normalizes, proportional, ~jnp.isnan(given["least_rate"]))
     preview = preview.with_lengths(*given["lengths"]) if "lengths" in given else preview
     # The rule in a wrapper that version 0.2 pickled reads the second.
     relative_step = jnp.divide(preview.length, preview.room) * STEP_UNIT

@@ -137,7 +137,9 @@ class StatefulStep(Step):
                 return
             size = usual_norm(self.gradients, self.optimizer)
             if size is not None or self.binding.is_old_run:
-                window = moved_in(old.rule_state, size and jnp.asarray(size), is_scaled=True)
+                window = moved_in(
+                    old.rule_state, jnp.asarray(size) if size else None, is_scaled=True
+                )
                 history.put(
                     history.state._replace(clip_state=old._replace(rule_state=window)), None
                 )

@@ -108,9 +108,9 @@ class History:
             funclip: spike at step 12: the gradient norm was 400, and is usually 1.
         """
         scan = self._scan = self._scan or Scan()
-        tables = [x.read(self._length, scan.rows) for x in (self._metrics, self._leaves)]
-        runs = self._runs[scan.records :] or [None] * (len(self._steps) - scan.records)
-        scan.read(self._steps[scan.records :], runs, *tables, warn=warn)
+        metrics, leaves = (x.read(self._length, scan.rows) for x in (self._metrics, self._leaves))
+        runs: Any = self._runs or [None] * len(self._steps)
+        scan.read(self._steps[scan.records :], runs[scan.records :], metrics, leaves, warn)
         return scan.incidents()
 
     def save(self, path: str | os.PathLike[str]) -> None:

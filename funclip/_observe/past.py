@@ -73,7 +73,7 @@ class Past:
 
 def grown(norms: np.ndarray, usual: np.ndarray) -> np.ndarray:
     """Each norm over its usual one. A layer whose gradient is only rounding error doesn't count."""
-    least = max(1e-4 * float(usual.max()), np.finfo(np.float32).tiny)
+    least = max(1e-4 * float(usual.max()), 1e-38)
     return norms.astype(float) / np.maximum(usual.astype(float), least)
 
 

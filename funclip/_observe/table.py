@@ -75,7 +75,7 @@ class Table:
         """The reverse of `read`."""
         changes = np.flatnonzero((recorded[:, 1:] != recorded[:, :-1]).any(0)) + 1
         for start, end in pairwise([0, *changes.tolist(), table.shape[1]]):
-            if (held := recorded[:, start:end].any(1)).any():
+            if any(held := recorded[:, start:end].any(1).tolist()):
                 self.add([Block(start, tuple(compress(names, held)), table[held, start:end])])
 
 

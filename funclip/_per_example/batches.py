@@ -75,3 +75,13 @@ def varying_axes(tree: PyTree) -> tuple[Any, ...]:
 
 def varying(x: Array, axes: tuple[Any, ...]) -> Array:
     return lax.pcast(x, tuple(a for a in axes if a not in varying_axes(x)), to="varying")
+
+
+def on_every_device(values: Array, axes: tuple[Any, ...]) -> Array:
+    """From a value for each of this device's examples, to those of the whole batch."""
+    if axes:
+        mine = jnp.arange(lax.axis_size(axes)) == lax.axis_index(axes)
+        return lax.psum(jnp.where(mine[:, None], values, 0), axes).ravel()
+    sharding = jax.typeof(values).sharding
+    whole = sharding.update(spec=jax.sharding.PartitionSpec())
+    return jax.sharding.reshard(values, whole) if any(sharding.spec) else values

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funclip._per_example.factored import Factored, norms_along, tiniest_square, weighted
+from funclip._per_example.choices import is_sound
+from funclip._per_example.factored import Factored, norms_along, weighted
 from funclip._per_example.jaxpr import Dense, Form, Sum
 from funclip._steps.combine import local_norm
 from funclip._steps.limits import Factor, clip_factor
 
-_MOST_CANCELLED = 32  # a squared norm this many times below its products' sizes is doubtful
-_ROUNDINGS = 8  # units in the last place that each of those products may be off by
+_ROUNDINGS = 8  # units in the last place that each product may be off by
 
 
 def add_up(
@@ -71,8 +71,7 @@ def _clipped_sum(
         found = [x.squared_norms() for x in summed.values()]
         squares, gross = (reduce(jnp.add, terms) for terms in zip(*found, strict=True))
         squares += others**2
-        is_sound = (gross <= _MOST_CANCELLED * squares) & (squares >= tiniest_square(dtype))
-        doubtful = mask & ~(is_sound & jnp.isfinite(squares + gross))
+        doubtful = mask & ~is_sound(squares, gross, dtype)
         norms, sums = _settle(summed, doubtful, others, jnp.sqrt(squares), weights)
         margin = jnp.sqrt(squares + _ROUNDINGS * np.finfo(dtype).epsneg.item() * gross)
         bounds = jnp.where(doubtful, norms, margin)

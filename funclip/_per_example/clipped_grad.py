@@ -17,10 +17,12 @@ from funclip._base.trees import PyTree, norm_dtype
 from funclip._per_example.batches import (
     checked_mask,
     in_microbatches,
+    on_every_device,
     varying,
     varying_axes,
     with_keys,
 )
+from funclip._per_example.choices import auto_limit, check_options
 from funclip._per_example.clip import add_up
 from funclip._per_example.gradients import ARRAY, Call, Settings, checked_weights, each_gradient
 from funclip._per_example.jaxpr import Dense, Form
@@ -31,7 +33,7 @@ from funclip._transforms.loss_scale import current_scale
 
 def clipped_grad(
     loss_fn: Callable[..., Any],
-    max_norm: ArrayLike,
+    max_norm: ArrayLike | Literal["auto"],
     *,
     has_aux: bool = False,
     reduction: Literal["mean", "sum"] = "mean",
@@ -47,6 +49,7 @@ def clipped_grad(
     Args:
         loss_fn: `loss_fn(params, example, *args, **kwargs)` is the loss of one example.
         max_norm: the limit on each example's 2-norm. It may be traced. Infinity only measures.
+            "auto" is four times the median of the batch's norms, and gives no privacy guarantee.
         has_aux: `loss_fn` returns `(loss, aux)`.
         reduction: the "mean" or the "sum" of the clipped gradients.
         microbatch_size: work on at most this many examples at a time, to save memory.
@@ -59,20 +62,19 @@ def clipped_grad(
     """
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (params, example), got {loss_fn!r}.")
-    check_number("max_norm", max_norm, "a number, zero or more", lambda x: x >= 0)
-    if reduction not in ("mean", "sum"):
-        raise ValueError(f'reduction must be "mean" or "sum", got {reduction!r}.')
+    check_options(max_norm, reduction)
     if microbatch_size is not None:
         check_size("microbatch_size", microbatch_size, 1)
     if not (inspect.isroutine(loss_fn) or isinstance(loss_fn, partial)):
         loss_fn = partial(loss_fn)  # jit must hash it, and a module may hold arrays
-    return ClippedGrad(Settings(loss_fn, has_aux, reduction == "mean", microbatch_size), max_norm)
+    settings = Settings(loss_fn, has_aux, reduction == "mean", microbatch_size)
+    return ClippedGrad(settings, None if isinstance(max_norm, str) else max_norm)
 
 
 @dataclass(frozen=True, eq=False)
 class ClippedGrad:
     _settings: Settings
-    _max_norm: ArrayLike
+    _max_norm: ArrayLike | None  # None for "auto"
 
     def __call__(
         self,
@@ -131,7 +133,7 @@ def _run(
     batch: PyTree,
     key: Array | None,
     mask: Any,
-    max_norm: Array,
+    max_norm: Array | None,
     scale: Array,
 ) -> tuple[PyTree, Report]:
     call = structure.unflatten(
@@ -147,12 +149,15 @@ def _run(
         mask = varying(mask, axes)
         call = call._replace(params=leaves.rebuild(varying(x, axes) for x in leaves.values))
     dtype = norm_dtype(leaves.values)
-    limit, scale = jnp.astype(max_norm, dtype), jnp.astype(scale, dtype)
+    limit, scale = (
+        jnp.astype(jnp.inf if max_norm is None else max_norm, dtype),
+        jnp.astype(scale, dtype),
+    )
     limit = jnp.where(limit < 0, jnp.nan, limit)  # too late to raise; no gradient is flipped
     count = jnp.maximum(lax.psum(mask.sum(dtype=dtype), axes), 1) if settings.is_mean else 1
     weight = jnp.ones((), dtype) / count
 
-    def clip(examples: PyTree, mask: Array) -> tuple[list[Array], PyTree]:
+    def clip(limit: Array, examples: PyTree, mask: Array) -> tuple[list[Array], PyTree]:
         grads, forms, (losses, aux) = each_gradient(settings, call, examples, scale)
         total = partial(add_up, [jnp.shape(x) for x in leaves.values])
         if (mesh := jax.typeof(mask).sharding.mesh).explicit_axes:
@@ -166,7 +171,10 @@ def _run(
         return sums, (norms, jnp.where(mask, losses, 0), aux)
 
     examples, size = with_keys(batch, key, mask, axes), settings.microbatch_size or len(mask)
-    sums, (norms, losses, aux) = in_microbatches(clip, examples, mask, size)
+    if max_norm is None:  # measure first. Without micro-batches, XLA shares the work of both
+        norms = in_microbatches(partial(clip, limit), examples, mask, size)[1][0]
+        limit = lax.stop_gradient(auto_limit(on_every_device(norms, axes), jnp)).astype(dtype)
+    sums, (norms, losses, aux) = in_microbatches(partial(clip, limit), examples, mask, size)
     sums, kept = lax.psum(sums, axes), mask & jnp.isfinite(norms)
     if settings.is_mean:  # of no good example, it is NaN, so that a guard skips the step
         tried, good = lax.psum((mask.sum(), kept.sum()), axes)
@@ -178,5 +186,5 @@ def _run(
     by_slot = dict(zip(leaves.slots, grads, strict=True))
     params_tree: Any = jax.tree.structure(call.params)
     tree = params_tree.unflatten(map(by_slot.get, range(params_tree.num_leaves)))
-    each = jax.tree.map(lambda x: x[:length], (norms, losses, aux))
-    return tree, Report(*each, *estimates)
+    norms, losses, aux = jax.tree.map(lambda x: x[:length], (norms, losses, aux))
+    return tree, Report(norms, losses, aux, *estimates)

@@ -19,6 +19,7 @@ from jax import Array
 from funclip._base.layers import Layers
 from funclip._base.order import EUCLIDEAN
 from funclip._base.trees import widen
+from funclip._per_example.choices import factors_pay_off, tiniest_square
 from funclip._per_example.terms import Labels, Operand, Term, Unfactorable
 from funclip._steps.limits import Factor
 from funclip._steps.measure import array_norms
@@ -48,17 +49,13 @@ def aligned(terms: Sequence[Term]) -> list[Term]:
 
 
 def pays_off(terms: Sequence[Term], size: int) -> bool:
-    """Whether factors beat a dense gradient. Their norm's work grows with the tokens squared.
-
-    At this threshold, that work is a sixth of the layer's forward and backward passes.
-    """
     if not terms:
         return True
     stack = math.prod(terms[0].axes[i][1] for i in _roles(terms[0])[0])
     tokens = sum(
         math.prod(x.left.array.shape[x.left.labels.index(n)] for n in _tokens(x)) for x in terms
     )
-    return tokens > 0 and 2 * sum(term.stored for term in terms) + stack * tokens**2 <= size
+    return factors_pay_off(sum(term.stored for term in terms), tokens, size, stack)
 
 
 @dataclass(frozen=True)
@@ -169,11 +166,6 @@ def weighted(x: Array, kept: Array, weights: Sequence[Array], axis: int) -> Arra
 
 def norms_along(x: Array, dims: tuple[int, ...], dtype: np.dtype) -> Array:
     return array_norms([x], EUCLIDEAN, dtype, False, layers=Layers(dims))[0]
-
-
-def tiniest_square(dtype: np.dtype) -> float:
-    """Below this, what underflowed in a sum of squares may matter."""
-    return 2.0 ** -(np.finfo(dtype).maxexp * 5 // 8)
 
 
 def _roles(term: Term) -> tuple[Labels, ...]:

@@ -195,7 +195,7 @@ class _Migration:
         return self._history(moved, fresh)
 
 
-def _was_scaling(guard: Any, first_scale: float) -> bool:
+def _was_scaling(guard: Any, first_scale: float) -> np.bool:
     """A scale of 1 is one that has fallen if it counts good steps, or is still overflowing."""
     skips = guard.skip_state
     fields = guard.loss_scale, guard.finite_streak, skips.skipped, skips.skipped_total

@@ -18,7 +18,7 @@ class Moments(NamedTuple):
     power: int
     paths: list[KeyPath]
     values: list[tuple[Array, int]]  # each with the number of weights that one entry stands for
-    count: Array | None  # of steps, if the average starts from zero and so needs correcting
+    steps: Array | None  # if the average starts from zero and so needs correcting
 
     @property
     def sample(self) -> Array:
@@ -29,7 +29,7 @@ class Moments(NamedTuple):
         return 0.9 if self.power == 1 else 0.999
 
     def scale(self, decay: Any) -> Any:
-        count = None if self.count is None else self.count.astype(jnp.float32)
+        count = None if self.steps is None else self.steps.astype(jnp.float32)
         return moment_scale(self.power, decay, count)
 
 

@@ -93,7 +93,8 @@ class Probe:
                     else:
                         scalars[id(var)] = var
         # Each leaf has its own copy of the rate, which XLA merges.
-        is_finite = not any(isinstance(x, Literal) and np.isnan(x.val) for x in scalars.values())
+        literals = [x.val for x in scalars.values() if isinstance(x, Literal)]
+        is_finite: Any = not any(map(np.isnan, literals))
         for x in self._evaluate([x for x in scalars.values() if not isinstance(x, Literal)]):
             is_finite &= ~jnp.isnan(x)
         return is_finite

@@ -14,6 +14,7 @@ from oracles import assert_close, true_norm, wide
 from per_example import assert_same_gradient, clipped_mean, each_gradient, normal
 
 import funclip
+from funclip._per_example.choices import AUTO_MULTIPLE
 
 D = 32
 PARAMS, X = {"w": normal(D, D), "b": normal(D)}, normal(5, 2, D)
@@ -236,3 +237,13 @@ def test_an_empty_batch_gives_zeros(options):
     grads, report = grad_fn(jnp.ones(2), jnp.ones((0, 2)), key=jax.random.key(0))
     assert grads.tolist() == [0, 0]
     assert [x.shape for x in report[:3]] == [(0,), (0,), (0, 2)]
+
+
+@pytest.mark.parametrize("microbatch_size", [None, 2])
+def test_auto_is_a_multiple_of_the_median_of_the_norms_that_count(microbatch_size):
+    batch = jnp.array([0, 0, 0, 1, 2, 3, 1000, jnp.nan, 5000])[:, None]
+    grad_fn = funclip.clipped_grad(
+        jnp.dot, "auto", reduction="sum", microbatch_size=microbatch_size
+    )
+    grads, _ = grad_fn(jnp.ones(1), batch, mask=np.arange(9) < 8)
+    assert grads[0] == pytest.approx(1 + 2 + 3 + 2 * AUTO_MULTIPLE)

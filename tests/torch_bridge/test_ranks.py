@@ -73,6 +73,7 @@ class TestTwoRanks:
             parts.stabilize_bounds_the_step_of_the_whole_model,
             parts.stabilize_inherits_the_limit_of_the_whole_model,
             parts.one_rank_warns_of_a_fault_on_another,
+            parts.examples_are_clipped_under_ddp,
             parts.ranks_with_different_losses_reach_one_verdict,
         ],
     )

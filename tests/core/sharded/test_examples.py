@@ -30,10 +30,11 @@ def looked_up(params, ids, key):
     ("mode", "size"),
     [("auto", None), ("auto", 8), ("explicit", None), ("explicit", 8), ("manual", 3)],
 )
-def test_a_sharded_batch_gives_the_numbers_of_one_device(mode, size):
+@pytest.mark.parametrize("limit", [1.0, "auto"])
+def test_a_sharded_batch_gives_the_numbers_of_one_device(mode, size, limit):
     # Under explicit axes, JAX wants a sharding for each gather.
     grad_fn = funclip.clipped_grad(
-        loss if mode == "explicit" else looked_up, 1.0, microbatch_size=size
+        loss if mode == "explicit" else looked_up, limit, microbatch_size=size
     )
 
     def step(params, ids, mask):
@@ -50,7 +51,7 @@ def test_a_sharded_batch_gives_the_numbers_of_one_device(mode, size):
         grads, report = program(*inputs)
     assert_same_gradient(grads, expected[0])
     assert_close(report, expected[1], 1e-4)
-    assert "all-gather" not in program.as_text()
+    assert limit == "auto" or "all-gather" not in program.as_text()  # that gathers the norms
 
 
 def test_sharded_weights_work_under_jit_and_are_refused_under_shard_map():

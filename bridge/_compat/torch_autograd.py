@@ -1,0 +1,47 @@
+"""Running beneath autograd, and what its graph tells only in private."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
+
+__all__ = ["DispatchMode", "describe", "hooks_held_back", "mutates", "without_values"]
+
+
+def without_values(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+@cache
+def mutates(operator: Any) -> bool:
+    return operator._schema.is_mutable
+
+
+def describe(node: Any) -> list[Any]:
+    """The shapes that a node of the graph takes, and its settings, but for tensors."""
+    settings = [getattr(node, name) for name in _saved_settings(type(node))]
+    settings += getattr(node, "__dict__", {}).values()  # a custom function's `ctx`
+    return [[(x.shape, x.dtype) for x in node._input_metadata], *settings]
+
+
+@cache
+def _saved_settings(kind: type) -> list[str]:
+    names = dir(kind)
+    return [x for x in names if x.startswith("_saved_") and f"_raw{x}" not in names]
+
+
+@contextmanager
+def hooks_held_back(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """`autograd.grad` would run the hooks on these, and so would the later `backward`."""
+    held = [(hooks, dict(hooks)) for x in tensors if (hooks := x._backward_hooks)]
+    try:
+        for hooks, _ in held:
+            hooks.clear()
+        yield
+    finally:
+        for hooks, functions in held:
+            hooks.update(functions)

@@ -1,0 +1,1 @@
+"""Each example's gradient, from one backward pass of an unmodified model."""

@@ -1,0 +1,310 @@
+"""`clipped_backward`, against a loop over the examples in float64."""
+
+import copy
+import random
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from awkward import MODELS, MOVING, TOKENS, D, chain, custom, floats, ids, linear, next_token
+from oracles import true_norm, wide
+from peers import need
+from per_example import assert_same_gradient, clipped_mean
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import funclip
+from funclip import bridge
+from funclip.bridge import _backward
+from funclip.bridge._examples import plan
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_kept():
+    plan._kept.clear()
+    _backward._warned.clear()
+
+
+def trained(model):
+    return [p for p in model.parameters() if p.requires_grad]
+
+
+def by_loop(model, losses, x):
+    weights = trained(model)
+    each = (torch.autograd.grad(losses(y[None]), weights, materialize_grads=True) for y in x)
+    return [[wide(g.to_dense()) for g in grads] for grads in each]
+
+
+def grads_of(model):
+    return [
+        wide(p.grad.to_dense() if p.grad is not None else 0 * p.detach()) for p in trained(model)
+    ]
+
+
+def compare(model, losses, x, tolerance=2e-5, bad=None):
+    """At a limit that clips some. Example `bad` is not finite, and must add nothing."""
+    examples = by_loop(model, losses, x)
+    norms = np.array([np.nan if i == bad else true_norm(g) for i, g in enumerate(examples)])
+    if bad is not None:
+        examples[bad] = [np.zeros_like(g) for g in examples[bad]]
+    model.zero_grad()
+    report = bridge.clipped_backward(losses(x), model, limit := np.nanmedian(norms))
+    np.testing.assert_allclose(report.grad_norms, norms, tolerance)
+    assert_same_gradient(grads_of(model), clipped_mean(examples, limit), tolerance)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_model_on_changing_batches(name):
+    model, losses, make = MODELS[name]()
+    for count, length in [(4, 4), (4, 4), (3, 5), (18, 3), (1, 4)]:
+        compare(model, losses, make(count, length), 0.02 if name == "autocast" else 2e-5)
+    assert len(plan._kept) == (0 if name in MOVING else 3)
+
+
+@pytest.mark.parametrize("name", ["MLP", "norms", "routed", "GRU", "LSTM", "convnet", "time-major"])
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_nan_example_adds_nothing_with_or_without_a_plan(name, count):
+    model, losses, make = MODELS[name]()
+    for bad in (1, None, 0):
+        x = make(count, 3)
+        x[bad or 0] *= 1 if bad is None else torch.nan
+        compare(model, losses, x, bad=bad)
+
+
+STEPS = [
+    lambda x, f: f(x),
+    lambda x, f: x + f(x).relu(),
+    lambda x, f: F.linear(x, f.weight.T),
+    lambda x, f: f(x.transpose(0, 1).contiguous()).transpose(0, 1),
+    lambda x, f: f(x.flip(0)).flip(0),
+    lambda x, f: x * f.bias.sigmoid(),
+    lambda x, f: x - f(x.mean(1, keepdim=True)),
+    lambda x, f: (x @ f(x).mT).softmax(-1) @ x,
+    lambda x, f: F.layer_norm(x, [D], f.weight[0], f.bias),
+    lambda x, f: torch.cat([x[..., :8], x @ f.weight[8:].T], -1),
+    lambda x, f: torch.stack([f(y) for y in x]),
+    lambda x, f: f(x).sort(1).values,
+    lambda x, f: F.conv1d(x.mT, f.weight[..., None]).mT,
+]
+
+
+@pytest.mark.filterwarnings("ignore:clipped_backward can't follow")
+@pytest.mark.parametrize("seed", range(30))
+def test_random_programs(seed):
+    rng = random.Random(seed)
+    program = [(rng.choice(STEPS), rng.randrange(2)) for _ in range(4)]
+
+    def run(x, *layers):
+        for step, i in program:
+            x = step(x, layers[i])
+        return x
+
+    model, losses, make = custom(TOKENS, run, linear(), linear())
+    shape = rng.randint(2, 4), rng.randint(1, 4)
+    for _ in range(2):
+        compare(model, losses, make(*shape), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("distilgpt2", "CausalLM"), ("distilbert-base-uncased", "MaskedLM")]
+)
+def test_pretrained_models(name, kind):
+    auto = getattr(need("transformers"), f"AutoModelFor{kind}")
+    try:
+        model = auto.from_pretrained(f"distilbert/{name}", dtype=torch.float32)
+    except OSError:
+        pytest.skip("needs the Hugging Face hub")
+    model, losses, _ = next_token(model)
+    x, weights = 500 + 100 * ids(2, 6), trained(model)
+    report = bridge.clipped_backward(losses(x), model, 1.0)
+    for y, norm in zip(x, report.grad_norms, strict=True):
+        grads = torch.autograd.grad(losses(y[None]), weights)
+        assert norm.item() == pytest.approx(true_norm(grads), 1e-3)
+        torch._foreach_sub_([p.grad for p in weights], grads, alpha=0.5 / float(norm))
+    assert max(p.grad.norm() for p in weights) < 1e-3
+
+
+def test_a_kept_plan_takes_one_pass_and_frees_the_graph():
+    model, passes = linear(), []
+    for _ in range(2):
+        passes.clear()
+        (y := model(torch.randn(4, D))).register_hook(passes.append)
+        bridge.clipped_backward(losses := y.tanh().sum(1), model, 1.0)
+    assert len(passes) == 1
+    with pytest.raises(RuntimeError, match="second time"):
+        losses.sum().backward()
+
+
+def test_rows_that_look_regular_at_first_may_move():
+    order = torch.arange(4)
+    model, layer = nn.ModuleList([linear()]), lambda x: model[0](x).tanh().sum(1)
+    for _ in range(2):
+        compare(
+            model,
+            lambda x: layer(x[order])[order.argsort()] if len(x) > 1 else layer(x),
+            torch.randn(4, D),
+        )
+        order.copy_(order.roll(1))
+
+
+def test_padding_that_hides_the_layout_is_not_trusted():
+    model, losses, _ = custom(TOKENS, lambda x, f: f(x) * (x[..., :1] != 0), linear())
+    for padded in (True, False):
+        x = torch.randn(2, 4, D)
+        x[0, 1:] *= not padded
+        x[1, :3] *= not padded
+        compare(model, losses, x)
+
+
+def test_a_matrix_that_starts_at_zero_is_planned_again():
+    model, losses, make = MODELS["LoRA"]()
+    for size in (0, 1):
+        nn.init.normal_(model[1], 0, size / 4)
+        compare(model, losses, make(4, 3))
+
+
+@pytest.mark.parametrize("how", [lambda y, on: y * on, lambda y, on: (y - 99 * (1 - on)).relu()])
+def test_mixing_that_starts_later_is_refused_then(how):
+    on = torch.zeros(())
+    model, losses, make = custom(
+        floats(D), lambda x, f: (y := f(x)) + how(y.roll(1, 0), on), linear()
+    )
+    compare(model, losses, make(4, 0))
+    on += 1
+    with pytest.raises(ValueError, match="examples mix"):
+        bridge.clipped_backward(losses(make(4, 0)), model, 1.0)
+
+
+def contrast(a, b):
+    return F.cross_entropy(a @ b.T, torch.arange(len(a)), reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, f, g: F.batch_norm(f(x), None, None, training=True), "eval mode"),
+        (lambda x, f, g: (y := f(x)) - y.mean(0), "examples mix"),
+        (lambda x, f, g: f(x).cumsum(0), "examples mix"),
+        (lambda x, f, g: contrast(f(x), f(x + 1)), "contrastive"),
+        (lambda x, f, g: contrast(f(x), g(x)), "contrastive"),
+        (lambda x, f, g: checkpoint(g, f(x), use_reentrant=True), "use_reentrant=False"),
+        (lambda x, f, g: torch.compile(f, backend="aot_eager")(x), "torch.compile"),
+    ],
+)
+def test_what_can_t_be_separated_is_refused_before_any_gradient_changes(function, message):
+    model, losses, make = custom(floats(D), function, linear(), linear())
+    with pytest.raises(ValueError, match=message):
+        bridge.clipped_backward(losses(make(4, 0)), model, 1.0)
+    assert all(p.grad is None for p in model.parameters())
+
+
+class Opaque(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, w):
+        context.save_for_backward(x)
+        return x @ w
+
+    @staticmethod
+    def backward(context, grad):
+        return None, torch.from_numpy(context.saved_tensors[0].numpy().T @ grad.numpy())
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: chain(ids, nn.EmbeddingBag(48, D), linear()), "embedding_bag"),
+        (lambda: chain(ids, nn.Embedding(48, D, sparse=True), linear()), "sparse"),
+        (lambda: custom(floats(D), lambda x, w: Opaque.apply(x, w) + x @ w, (D, D)), "custom"),
+    ],
+)
+def test_an_unknown_operator_is_exact_and_named_once(make, name):
+    model, losses, make = make()
+    with pytest.warns(UserWarning, match=name) as caught:
+        [compare(model, losses, make(4, 3)) for _ in range(2)]
+    assert [x.filename for x in caught if "follow" in str(x.message)] == [__file__]
+
+
+@pytest.mark.parametrize("size", [1e30, 1e-30, "cancelling"])
+def test_no_example_adds_more_than_the_limit(size):
+    model, x = nn.Linear(D, D, bias=False), torch.randn(3, 2, D)
+    signs = torch.randn(3, 2, D)
+    if size == "cancelling":
+        x[0, 1], signs[0, 1] = x[0, 0] + 1e-5 * x[0, 1], -signs[0, 0]
+    else:
+        x[0] *= size
+    limit, mask = 1e-33 if size == 1e-30 else 1e-6, torch.tensor([True, False, False])
+    bridge.clipped_backward((model(x) * signs).sum((1, 2)), model, limit, mask=mask)
+    assert true_norm(model.weight.grad) == pytest.approx(limit, 1e-5, 0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_it_adds_to_grad_and_agrees_with_jax(reduction):
+    x = torch.randn(7, D) * torch.tensor([1, 1, 1, 0, 1, 500, torch.nan])[:, None]
+    mask, model = np.arange(7) != 1, nn.Linear(D, 1, bias=False)
+    model.weight.register_hook(lambda grad: grad / 2)
+    for _ in range(2):
+        report = bridge.clipped_backward(
+            model(x)[:, 0], model, "auto", mask=mask, reduction=reduction
+        )
+    grad_fn = funclip.clipped_grad(jnp.dot, "auto", reduction=reduction)
+    expected, theirs = grad_fn(jnp.ones(D), x.numpy(), mask=mask)
+    np.testing.assert_allclose(report.grad_norms, theirs.grad_norms, 1e-5)
+    np.testing.assert_allclose(model.weight.grad[0], expected, 1e-4, 1e-6)
+    assert report.grad_norms[5] > 20 * report.max_norm
+
+
+def test_a_scalar_is_one_example_and_may_mix_within():
+    model, losses, make = chain(floats(D), linear(), nn.BatchNorm1d(D))
+    x = make(4, 0)
+    plain = torch.autograd.grad(losses(x).mean(), trained(model))
+    report = bridge.clipped_backward(losses(x).mean(), model.parameters(), 0.1)
+    assert report.grad_norms.item() == pytest.approx(true_norm(plain))
+    assert_same_gradient(grads_of(model), [g * 0.1 / true_norm(plain) for g in plain])
+
+
+def test_an_empty_batch_gives_zeros_and_a_bad_one_is_skipped():
+    model, losses, make = MODELS["MLP"]()
+    assert bridge.clipped_backward(losses(make(0, 0)), model, "auto").grad_norms.shape == (0,)
+    assert not any(p.grad.any() for p in model.parameters())
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()))
+    bridge.clipped_backward(losses(make(3, 0) * torch.nan), model, "auto")
+    optimizer.step()
+    assert optimizer.metrics()["skipped"] == 1
+
+
+def test_a_scaler_backs_off_and_then_gets_the_clipped_gradient():
+    model, losses, make = chain(TOKENS, linear(), nn.Tanh(), linear())
+    x, scaler, other = make(5, 3), torch.amp.GradScaler("cpu", 2.0**20), copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    for _ in range(12):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            report = bridge.clipped_backward(losses(x), model, 1.0, scaler=scaler)
+        scaler.step(optimizer)
+        scaler.update()
+    assert 2**8 < scaler.get_scale() < 2**20
+    examples = by_loop(other, lambda y: other(y).tanh().sum(), x)
+    np.testing.assert_allclose(report.grad_norms, list(map(true_norm, examples)), 5e-3)
+    assert_same_gradient(grads_of(model), clipped_mean(examples, 1.0), 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda f, y, m: f(y, m, 1.0), "one for each example"),
+        (lambda f, y, m: f(y[:, 0].detach(), m, 1.0), "no graph"),
+        (lambda f, y, m: f(y[:, 0], linear(), 1.0), "none of these"),
+        (lambda f, y, m: f(y[:, 0], m, -1.0), "max_norm"),
+        (lambda f, y, m: f(y[:, 0], m, "median"), "auto"),
+        (lambda f, y, m: f(y[:, 0], m, 1.0, reduction="none"), "reduction"),
+        (lambda f, y, m: f(y[:, 0], m, 1.0, mask=torch.full((4,), 0.5)), "mask"),
+    ],
+)
+def test_bad_arguments(call, message):
+    model = linear()
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(bridge.clipped_backward, model(torch.ones(4, D)), model)
