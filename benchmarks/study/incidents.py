@@ -1,5 +1,6 @@
 """How often `stabilize` cries wolf, and how many planted faults it finds, on the study's tasks."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from itertools import count
@@ -119,6 +120,7 @@ def _row(name: str, x: Counter[str]) -> dict[str, str]:
 
 
 def trial() -> None:
+    logging.getLogger("funclip").setLevel(logging.ERROR)
     groups: dict[str, Counter[str]] = {}
     halves = {"design": tasks.FOR_DESIGN, "set aside": tasks.SET_ASIDE}
     for half, members in halves.items():

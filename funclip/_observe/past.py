@@ -9,9 +9,9 @@ import numpy as np
 
 _WINDOW, _LEAST_STEPS, _NAMED = 64, 5, 5
 _SPIKE, _LAYER_SPIKE = 10, 100  # times what nine in ten of the recent norms stay under
-# A rare reward's gradient dwarfs that of a regularizer, and no history tells it from a spike.
-# Only its size does: a healthy mean loss has gradients up to about this.
-_ORDINARY_NORM = 3.0
+# A rare reward's gradient dwarfs that of a regularizer, and no history tells it from a spike. Its
+# size does, and that it reaches all layers. Where most steps are idle, the rare ones are larger.
+_ORDINARY_NORM, _ORDINARY_IF_IDLE, _IDLE_NORM = 3.0, 30.0, 1e-3
 
 
 class Past:
@@ -32,19 +32,25 @@ class Past:
         return statistics.median(self.totals) if self.totals else math.nan
 
     def is_spike(self, total: float, names: Sequence[str], norms: np.ndarray) -> bool:
-        if total <= _ORDINARY_NORM or len(self.totals) < _LEAST_STEPS:
+        if len(self.totals) < _LEAST_STEPS:
             return False
-        if total > _SPIKE * sorted(self.totals)[_high(len(self.totals))]:
+        ranked = sorted(self.totals)
+        is_idle = ranked[len(ranked) // 2] < _IDLE_NORM
+        is_large = total > (_ORDINARY_IF_IDLE if is_idle else _ORDINARY_NORM)
+        is_high = total > _SPIKE * ranked[_high(len(ranked))]
+        if is_large and is_high:
             return True
         if not self._knows(names) or len(self.layers) < _LEAST_STEPS:
             return False
-        # A small layer can grow large without showing in the total. One that wakes has no past.
-        (large,) = np.nonzero((norms > total / 10) & (norms > _LAYER_SPIKE * self.layers[-1]))
-        for layer in large:
-            past = sorted(row[layer] for row in self.layers)
-            if past[0] > 0 and norms[layer] > _LAYER_SPIKE * past[_high(len(past))]:
-                return True
-        return False
+        # A small layer can grow large without showing in the total.
+        rise = _SPIKE if is_high else _LAYER_SPIKE
+        if not (is_leading := (norms > total / 10) & (norms > rise * self.layers[-1])).any():
+            return False
+        past = np.sort(self.layers, axis=0)
+        high, has_past = past[_high(len(past))], past[0] > 0  # one that has just woken has none
+        others = has_past & ~is_leading
+        is_alone = others.any() and (norms <= 2 * high)[others].all()
+        return bool((is_large or is_alone) and (is_leading & has_past & (norms > rise * high)).any())
 
     def culprits(
         self, names: Sequence[str], norms: np.ndarray, by_size: bool
