@@ -74,6 +74,7 @@ class Callback:
 
     def incidents(self) -> list[Incident]:
         """The spikes, NaNs, stalls and throttles of this run, at the trainer's steps."""
+        self._check_started()
         found = [incident for binding in self._bindings for incident in binding.incidents()]
         return sorted(found, key=lambda incident: incident.step)
 
@@ -92,9 +93,12 @@ class Callback:
             if binding.watch is not None:
                 binding.watch.look(lag=0)
 
-    def _merged(self, found: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        if not found:
+    def _check_started(self) -> None:
+        if not self._bindings:
             raise ValueError("Training has not started, so nothing is measured yet.")
+
+    def _merged(self, found: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+        self._check_started()
         prefixes = [f"{i}/" for i in range(len(found))] if len(found) > 1 else [""]
         return {
             p + k: x for p, values in zip(prefixes, found, strict=True) for k, x in values.items()

@@ -9,6 +9,7 @@ import optax
 import torch
 from language_model import batches, initial_params, jax_loss, torch_loss
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 import funclip
 from funclip import bridge
@@ -64,4 +65,5 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=300)
     steps = parser.parse_args().steps
     report("optax", train_with_optax(), steps)
-    report("torch", train_with_torch(), steps)
+    with logging_redirect_tqdm():
+        report("torch", train_with_torch(), steps)

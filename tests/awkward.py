@@ -97,6 +97,11 @@ MODELS = {
     "norms": lambda: chain(TOKENS, linear(), nn.LayerNorm(D), nn.RMSNorm(D), nn.PReLU(), linear()),
     "frozen": lambda: chain(TOKENS, linear(), linear().requires_grad_(False), linear()),
     "reused": lambda: custom(TOKENS, lambda x, w: (x @ w).tanh() @ w.T, (D, D)),
+    "vector": lambda: custom(floats(D), lambda x, f, w: f(x) @ w, linear(), (D,)),
+    "prototypes": lambda: custom(floats(D), lambda x, f, c: f(x) @ f(c).T, linear(), (4, D)),
+    "class token": lambda: custom(
+        TOKENS, lambda x, c, f: f(torch.cat([c.expand(len(x), 1, D), x], 1)), (D,), linear()
+    ),
     "unused": lambda: custom(TOKENS, lambda x, a, _: a(x), linear(), linear()),
     "padding row": lambda: chain(ids, nn.Embedding(VOCABULARY, D, padding_idx=3), linear()),
     "indexed table": lambda: custom(ids, lambda x, table: table[x], (VOCABULARY, D)),

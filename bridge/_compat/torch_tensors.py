@@ -27,6 +27,10 @@ def version(tensor: Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor._version
 
 
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+
+
 def is_fsdp1(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param")
 

@@ -62,6 +62,13 @@ def _mm(_: Any, is_cotangent: IsCotangent, a: Tensor, b: Tensor) -> Sum | None:
     return Sum(lambda: [grad, grad.T], unsummed, "sum")
 
 
+def _mv(_: Any, is_cotangent: IsCotangent, a: Tensor, b: Tensor) -> Sum | None:
+    if is_cotangent(a) == is_cotangent(b):
+        return None
+    grad = a.T if is_cotangent(a) else b
+    return Sum(lambda: [grad], lambda rows: added_up(rows, a.T * b[:, None], a.dtype), "sum")
+
+
 def _bmm(_: Any, is_cotangent: IsCotangent, a: Tensor, b: Tensor) -> Sum | None:
     if is_cotangent(a) == is_cotangent(b):
         return None
@@ -144,6 +151,7 @@ def _index_add(
 
 SUMS: dict[Any, Matcher] = {
     aten.mm.default: _mm,
+    aten.mv.default: _mv,
     aten.bmm.default: _bmm,
     aten._grouped_mm.default: _grouped_mm,
     aten.sum.default: _sum,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funclip.bridge._compat.torch_tensors import foreach_copy_, version
+from funclip.bridge._compat.torch_tensors import foreach_copy_, is_persistent, version
 
 _SMALL = 2**14  # values. BatchNorm changes its own with no sign, so small ones are always copied
 Place = tuple[nn.Module, str]
@@ -20,7 +20,8 @@ class Buffers:
         self._copies = {place: x.detach().clone() for place, x in self._find().items()}
         self._constants: dict[Place, tuple[int, int]] = {}  # large ones, with their `version`
         owners = dict.fromkeys(module for module, _ in self._copies)
-        hooks = [x.register_load_state_dict_post_hook(_OnLoad(self)) for x in owners]
+        # Through the class, since a scripted module hides the method.
+        hooks = [nn.Module.register_load_state_dict_post_hook(x, _OnLoad(self)) for x in owners]
         weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -31,7 +32,7 @@ class Buffers:
         """Put them back if the step is `skipped`, which may be unread, or else copy them anew."""
         skipped = skipped if self._is_sorted else bool(skipped)  # sorting needs a step that counts
         for place, copy in self._copies.items() if skipped is not False else ():
-            if _is_like(buffer := getattr(*place), copy):
+            if _is_like(buffer := getattr(*place, None), copy):
                 old = copy.to(buffer)
                 buffer.copy_(old if skipped is True else old.where(skipped.to(old.device), buffer))
         if skipped is not True:
@@ -42,7 +43,7 @@ class Buffers:
     def save(self, places: list[Place]) -> None:
         copies, buffers = [], []
         for place in places:
-            buffer, copy = getattr(*place), self._copies[place]
+            buffer, copy = getattr(*place, None), self._copies[place]
             if _is_like(buffer, copy) and (buffer.device, buffer.dtype) == (
                 copy.device,
                 copy.dtype,
@@ -65,7 +66,7 @@ class Buffers:
                 else:
                     self._copies[place] = copy
         for place, seen in list(self._constants.items()):
-            if _is_plain(buffer := getattr(*place)) and version(buffer) != seen:
+            if _is_plain(buffer := getattr(*place, None)) and version(buffer) != seen:
                 del self._constants[place]
                 self._copies[place] = buffer.new_empty(0)
 
@@ -74,7 +75,7 @@ class Buffers:
             (module, name): buffer
             for module in self.model.modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if _is_plain(buffer)
+            if _is_plain(buffer) and is_persistent(module, name)  # the others are caches
         }
 
 

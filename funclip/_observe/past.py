@@ -8,7 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 _WINDOW, _LEAST_STEPS, _NAMED = 64, 5, 5
-_SPIKE, _LAYER_SPIKE = 10, 100  # times what nine in ten of the recent norms stay under
+# Times a high norm, which nine in ten of the recent ones stay under.
+_SPIKE, _SPIKE_IF_STEADY, _LAYER_SPIKE = 10, 5, 100
+_STEADY = 1.5  # a high norm over the median
 # A rare reward's gradient dwarfs that of a regularizer, and no history tells it from a spike. Its
 # size does, and that it reaches all layers. Where most steps are idle, the rare ones are larger.
 _ORDINARY_NORM, _ORDINARY_IF_IDLE, _IDLE_NORM = 3.0, 30.0, 1e-3
@@ -35,9 +37,10 @@ class Past:
         if len(self.totals) < _LEAST_STEPS:
             return False
         ranked = sorted(self.totals)
-        is_idle = ranked[len(ranked) // 2] < _IDLE_NORM
-        is_large = total > (_ORDINARY_IF_IDLE if is_idle else _ORDINARY_NORM)
-        is_high = total > _SPIKE * ranked[_high(len(ranked))]
+        usual, top = ranked[len(ranked) // 2], ranked[_high(len(ranked))]
+        is_steady = top < _STEADY * usual and 2 * len(ranked) >= _WINDOW
+        is_large = total > (_ORDINARY_IF_IDLE if usual < _IDLE_NORM else _ORDINARY_NORM)
+        is_high = total > (_SPIKE_IF_STEADY if is_steady else _SPIKE) * top
         if is_large and is_high:
             return True
         if not self._knows(names) or len(self.layers) < _LEAST_STEPS:
@@ -50,7 +53,9 @@ class Past:
         high, has_past = past[_high(len(past))], past[0] > 0  # one that has just woken has none
         others = has_past & ~is_leading
         is_alone = others.any() and (norms <= 2 * high)[others].all()
-        return bool((is_large or is_alone) and (is_leading & has_past & (norms > rise * high)).any())
+        return bool(
+            (is_large or is_alone) and (is_leading & has_past & (norms > rise * high)).any()
+        )
 
     def culprits(
         self, names: Sequence[str], norms: np.ndarray, by_size: bool

@@ -4,8 +4,10 @@
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -90,17 +92,19 @@ def forget_if(skipped: Array, new: ClipState, old: ClipState) -> ClipState:
 def record(state: State, clipped_norm: Array, fired: Array) -> State:
     """Note what clipping did. For limits on values and units, the caller finds that out."""
     old = state.clip_state
-    norm = old.grad_norm
-    after = jnp.where(fired, clipped_norm.astype(norm.dtype), norm)
-    counts = fired & jnp.isfinite(norm)
-    if state.skip_state is not None:
-        counts &= state.skip_state.skipped == 0
-    new = old._replace(
-        clipped_grad_norm=after,
-        clip_scale=jnp.where(fired & (norm != 0), after / jnp.where(norm == 0, 1, norm), 1),
-        clip_count=_count(counts, old.clip_count),
-    )
-    return state._replace(clip_state=new)
+    skipped = 0 if state.skip_state is None else state.skip_state.skipped
+    fields = _outcome(old.grad_norm, clipped_norm, fired, skipped, old.clip_count)
+    return state._replace(clip_state=old._replace(**fields))
+
+
+@partial(jax.jit, inline=True)
+def _outcome(norm: Array, clipped: Array, fired: Array, skipped: Any, count: Array) -> Any:
+    after = jnp.where(fired, clipped.astype(norm.dtype), norm)
+    return {
+        "clipped_grad_norm": after,
+        "clip_scale": jnp.where(fired & (norm != 0), after / jnp.where(norm == 0, 1, norm), 1),
+        "clip_count": _count(fired & jnp.isfinite(norm) & (skipped == 0), count),
+    }
 
 
 def record_groups(order: Order, state: State, groups: dict[str, ClipState], fired: Array) -> State:
@@ -196,5 +200,6 @@ def _noted(old: Any, new: Array) -> Any:
     return new.astype(old.dtype) if old.dtype.itemsize > new.dtype.itemsize else new
 
 
+@partial(jax.jit, inline=True)
 def _count(happened: Array, count: Array) -> Array:
     return jnp.where(happened, optax.safe_increment(count), count)

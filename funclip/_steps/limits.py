@@ -1,6 +1,7 @@
 """A limit from a constant, a schedule or a rule, and the factor that meets it."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -99,6 +100,7 @@ def next_limit(
     return limit, select(jnp.isfinite(norm).all(), new_state, state)
 
 
+@partial(jax.jit, inline=True)  # one launch for an eager caller, and no change for the others
 def clip_factor(norm: Array, limit: Array) -> Factor:
     """min(1, limit / norm), where 0 / 0 is 1 and an infinite limit never clips."""
     idle = (norm <= limit) | (limit == jnp.inf)

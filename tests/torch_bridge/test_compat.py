@@ -14,7 +14,7 @@ from tensors import holding
 from torch._subclasses import FakeTensorMode
 
 from funclip import bridge
-from funclip.bridge._compat import torch_amp, torch_optim, torch_tensors, torchrec
+from funclip.bridge._compat import torch_amp, torch_autograd, torch_optim, torch_tensors, torchrec
 
 
 def test_the_multi_tensor_kernels():
@@ -109,3 +109,16 @@ assert xla_client.generate_pjrt_gpu_plugin_options()["preallocate"] is False
 """
     environment = {k: x for k, x in os.environ.items() if "PREALLOCATE" not in k}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+def test_a_node_tells_its_shapes_and_settings():
+    x = torch.ones(2, 2, requires_grad=True)
+    one, other = (torch_autograd.describe(x.roll(n, 0).grad_fn) for n in (0, 1))
+    assert one[0] == other[0] == [([2, 2], torch.float32)]
+    assert one != other
+
+
+def test_a_version_moves_with_a_write():
+    before = torch_tensors.version(x := torch.ones(1))
+    torch_tensors.foreach_copy_([x], [torch.zeros(1)])
+    assert (x.item(), torch_tensors.version(x) == before) == (0, False)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from awkward import MODELS
 from oracles import assert_close, true_norm
 from tensors import grads_of, holding
 
@@ -75,3 +76,15 @@ def test_the_current_device_stays():
     with torch.cuda.device(0):
         bridge.Clipper(params, funclip.zclip())()
         assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.filterwarnings("ignore:clipped_backward can't follow")
+@pytest.mark.parametrize("name", ["MLP", "norms", "routed", "time-major", "convnet", "LSTM"])
+def test_examples_are_clipped_as_on_the_cpu(name):
+    model, losses, make = MODELS[name]()
+    x, found = make(4, 3), []
+    for device in ("cpu", "cuda", "cuda"):
+        model.to(device).zero_grad()
+        norms = bridge.clipped_backward(losses(x.to(device)), model, 1.0).grad_norms
+        found.append(torch.cat([norms, *(p.grad.flatten() for p in model.parameters())]).cpu())
+    torch.testing.assert_close(found[1:], found[:1] * 2, rtol=1e-2, atol=1e-3)

@@ -167,3 +167,22 @@ def test_a_large_constant_costs_nothing_and_the_hooks_go_with_the_wrapper():
     del optimizer
     gc.collect()
     assert not model[1]._load_state_dict_post_hooks
+
+
+def test_a_cache_stays_and_a_buffer_may_go():
+    model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4))
+    model.register_buffer("cache", torch.zeros(2), persistent=False)
+    model.register_buffer("mask", torch.zeros(2))
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()), model=model)
+    train(model, optimizer, 1)
+    model.cache += 1
+    del model.mask
+    train(model, optimizer, 2, {1: torch.nan})
+    assert model.cache.tolist() == [1, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_s_buffers_are_restored():
+    model = torch.jit.script(nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4)))
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()), model=model)
+    assert_a_nan_batch_leaves_no_trace(model, optimizer)
