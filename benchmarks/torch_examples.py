@@ -127,7 +127,7 @@ def _peak_bytes(run: Run, model: nn.Module) -> int:
     model.zero_grad()
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     changes = sorted((x.start_ns(), x.nbytes()) for x in events if x.name() == "[memory]")
     return max(accumulate(size for _, size in changes))
 

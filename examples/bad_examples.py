@@ -16,7 +16,7 @@ from tqdm import tqdm
 from funclip import bridge
 
 MODEL, LENGTH, BATCH, BAD = "sentence-transformers/all-MiniLM-L6-v2", 16, 16, 24
-LIMITS = 0.1, 1.0, 10.0, float("inf")
+LIMITS = 0.001, 0.01, 0.1, 1.0
 
 
 def passages(count: int) -> tuple[Tensor, Tensor]:

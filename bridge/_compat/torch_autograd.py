@@ -23,7 +23,8 @@ def mutates(operator: Any) -> bool:
 
 def describe(node: Any) -> list[Any]:
     """The shapes that a node of the graph takes, and its settings, but for tensors."""
-    settings = [getattr(node, name) for name in _saved_settings(type(node))]
+    kind: Any = type(node)
+    settings = [getattr(node, name) for name in _saved_settings(kind)]
     settings += getattr(node, "__dict__", {}).values()  # a custom function's `ctx`
     return [[(x.shape, x.dtype) for x in node._input_metadata], *settings]
 

@@ -90,7 +90,8 @@ def _group_norm(operator: Any, _: IsCotangent, *args: Any) -> Sum:
 def _batch_norm(operator: Any, _: IsCotangent, *args: Any) -> Sum | None:
     grad, x, weight, mean, variance, _, _, is_training, eps, _ = args
     if is_training:
-        return _batch_norm_in_training(operator, _, grad)
+        _batch_norm_in_training(operator, _, grad)
+        return None
 
     def normalized() -> Tensor:
         shape = -1, *[1] * (x.ndim - 2)

@@ -113,7 +113,7 @@ def _is_over_examples(seen: Seen, owners: np.ndarray, is_last: bool) -> bool:
     if seen.role == "layer" or is_last:
         return True
     is_bad, known = seen.sizes[0].is_bad, owners >= 0
-    has_bad_example = is_bad.any() and not (is_bad & known).any()
+    has_bad_example = bool(is_bad.any() and not (is_bad & known).any())
     return seen.role == "sum" and len(set(owners[known].tolist())) + has_bad_example > 1
 
 
@@ -121,7 +121,7 @@ def _add_up_to(grads: Any, totals: Any, parameters: Any, tolerance: float) -> li
     """Each gradient, unless its terms miss some of the plain one."""
     pairs = zip(grads, parameters, strict=True)
     found = [Gradient(x.terms, p) if isinstance(x, Unsummed) else None for x, p in pairs]
-    norms = [x and x.squared_norms()[1].sqrt() for x in found]
+    norms = [None if x is None else x.squared_norms()[1].sqrt() for x in found]
     least = 1e-2 * max((float(x.sum()) for x in norms if x is not None), default=0)
     for i, (gradient, each) in enumerate(zip(found, norms, strict=True)):
         if gradient and each is not None:

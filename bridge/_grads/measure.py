@@ -86,7 +86,7 @@ def _norms(
     if not quick or route not in _SQUARES or (float64 and route is not Route.CPU):
         return _safe_norms(tensors, sizes, order, float64, together)
     with np.errstate(all="ignore"):
-        squares = _SQUARES[route](tensors, sizes)
+        squares = _SQUARES[route](tensors, sizes, together)
     squares = [sum(squares)] if together else squares
     least = 2.0**-512 if float64 else 2.0**-64  # above it, what underflowed is too small to matter
     norms = np.sqrt(squares)

@@ -39,7 +39,7 @@ def multiply_(tensors: list[Tensor], by: Vector, foreach: bool | None = None) ->
         if len(by) > 1:
             tensors, by = list(compress(tensors, by != 1)), by[by != 1]
         # CUDA's fast path takes Python's floats, which the CPU would round to half precision.
-        factors = by.tolist() if first.is_cuda else torch.tensor(by, dtype=dtype, device=HOST)
+        factors = by.tolist() if first.is_cuda else torch.from_numpy(by).to(dtype)
     else:
         factors = by.to(first.device, dtype)
         if together and len(by) == 1 and first.dtype == torch.float16:

@@ -5,7 +5,7 @@ No sum is long enough to drift. One may overflow or underflow, which the caller 
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import jax
@@ -30,13 +30,17 @@ _TORCH_ROW = 2**8  # and torch's norm on this many
 Pieces = list[tuple[int, Tensor]]  # views, each with the position of the tensor that it is of
 
 
-def cpu_squares(tensors: list[Tensor], sizes: list[int]) -> list[float]:
-    """The sum for each tensor. XLA reads the large ones while NumPy reads the rest."""
+def cpu_squares(tensors: list[Tensor], sizes: list[int], together: bool) -> list[float]:
+    """The sum for each tensor, or any sums that add up to theirs if they may be taken `together`.
+
+    XLA reads the large ones while NumPy reads the rest.
+    """
     is_half = tensors[0].itemsize == 2
     least = BLOCK if is_half else _LARGE if sum(sizes) > 16 * _LARGE else math.inf
     if max(sizes) < least and not is_half and all(map(Tensor.is_contiguous, tensors)):
         with suppress(RuntimeError):  # NumPy can't view a lazily negated tensor
-            return list(map(_dot, map(Tensor.numpy, tensors)))
+            arrays = list(map(Tensor.numpy, tensors))
+            return list(map(_dot, _packed(arrays) if together else arrays))
     owners, launched, pieces = launch_blocks(tensors, sizes, least, _xla_squares)
     squares = [0.0] * len(tensors)
     for i, piece in pieces:
@@ -48,7 +52,7 @@ def cpu_squares(tensors: list[Tensor], sizes: list[int]) -> list[float]:
     return squares
 
 
-def device_squares(tensors: list[Tensor], sizes: list[int]) -> list[float]:
+def device_squares(tensors: list[Tensor], sizes: list[int], _: bool) -> list[float]:
     """The same in torch's float32 kernels. The norms of short rows come to the host in one read."""
     rows = []
     for tensor, size in zip(tensors, sizes, strict=True):
@@ -101,6 +105,13 @@ def read_blocks(launched: list[Array]) -> list[float]:
 def _xla_squares(blocks: list[Array]) -> Array:
     dtype = norm_dtype(blocks)
     return jnp.stack([jnp.sum(jnp.square(x.astype(dtype))) for x in blocks])
+
+
+def _packed(arrays: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """To copy a small array is quicker than to call `_dot` on it."""
+    small = [x for x in arrays if x.size <= 2 * _ROW]
+    yield from (x for x in arrays if x.size > 2 * _ROW)
+    yield from (np.concatenate(small[i : i + 32], axis=None) for i in range(0, len(small), 32))
 
 
 def _dot(values: np.ndarray) -> float:

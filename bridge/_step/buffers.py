@@ -32,7 +32,7 @@ class Buffers:
         """Put them back if the step is `skipped`, which may be unread, or else copy them anew."""
         skipped = skipped if self._is_sorted else bool(skipped)  # sorting needs a step that counts
         for place, copy in self._copies.items() if skipped is not False else ():
-            if _is_like(buffer := getattr(*place, None), copy):
+            if _is_like(buffer := _at(place), copy):
                 old = copy.to(buffer)
                 buffer.copy_(old if skipped is True else old.where(skipped.to(old.device), buffer))
         if skipped is not True:
@@ -43,7 +43,7 @@ class Buffers:
     def save(self, places: list[Place]) -> None:
         copies, buffers = [], []
         for place in places:
-            buffer, copy = getattr(*place, None), self._copies[place]
+            buffer, copy = _at(place), self._copies[place]
             if _is_like(buffer, copy) and (buffer.device, buffer.dtype) == (
                 copy.device,
                 copy.dtype,
@@ -66,7 +66,7 @@ class Buffers:
                 else:
                     self._copies[place] = copy
         for place, seen in list(self._constants.items()):
-            if _is_plain(buffer := getattr(*place, None)) and version(buffer) != seen:
+            if _is_plain(buffer := _at(place)) and version(buffer) != seen:
                 del self._constants[place]
                 self._copies[place] = buffer.new_empty(0)
 
@@ -91,6 +91,10 @@ class _OnLoad:
     def __call__(self, module: nn.Module, _: object) -> None:
         if buffers := self.buffers and self.buffers():
             buffers.save([place for place in buffers._copies if place[0] is module])
+
+
+def _at(place: Place) -> Any:
+    return getattr(*place, None)
 
 
 def _is_plain(x: Any) -> bool:

@@ -19,6 +19,11 @@ ALIGNMENT = 64  # bytes; XLA copies a buffer that starts anywhere else
 # A few numbers. They are NumPy's where the host has them, and torch's where it would have to wait.
 Vector = np.ndarray | Tensor
 
+_TRANSFER_GUARDS: Any = (
+    jax.transfer_guard_host_to_device,
+    jax.transfer_guard_device_to_host,
+    jax.transfer_guard_device_to_device,
+)
 _in_flight: list[tuple[Any, object]] = []  # an event on torch's stream, and what must outlive it
 _in_flight_lock = threading.Lock()
 
@@ -59,11 +64,9 @@ class running_on:
             (jax.enable_x64, self.float64),
             (jax.debug_nans, False),
             (jax.debug_infs, False),
-            (jax.transfer_guard_host_to_device, "allow"),
-            (jax.transfer_guard_device_to_host, "allow"),
-            (jax.transfer_guard_device_to_device, "allow"),
         ]
         self.settings = [setting(value) for setting, value in wanted if setting.value != value]
+        self.settings += [guard("allow") for guard in _TRANSFER_GUARDS if guard.value is not None]
         if not jax.sharding.get_abstract_mesh().empty:
             self.settings.append(jax.set_mesh(None))
         self.settings.append(same_cuda_device())

@@ -3,7 +3,7 @@
 import sys
 from bisect import bisect_left
 from collections.abc import Mapping
-from itertools import chain, compress, pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import jax
@@ -75,8 +75,9 @@ class Table:
         """The reverse of `read`."""
         changes = np.flatnonzero((recorded[:, 1:] != recorded[:, :-1]).any(0)) + 1
         for start, end in pairwise([0, *changes.tolist(), table.shape[1]]):
-            if any(held := recorded[:, start:end].any(1).tolist()):
-                self.add([Block(start, tuple(compress(names, held)), table[held, start:end])])
+            held = np.flatnonzero(recorded[:, start:end].any(1))
+            if held.size:
+                self.add([Block(start, tuple(names[i] for i in held), table[held, start:end])])
 
 
 def copy_blocks(values: Mapping[str, Any], row: int, run_axis: int) -> list[Block]:
