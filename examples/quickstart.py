@@ -1,6 +1,7 @@
 """Train one small language model twice: through optax, and through the torch bridge."""
 
 import argparse
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,6 @@ import optax
 import torch
 from language_model import batches, initial_params, jax_loss, torch_loss
 from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 import funclip
 from funclip import bridge
@@ -65,5 +65,5 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=300)
     steps = parser.parse_args().steps
     report("optax", train_with_optax(), steps)
-    with logging_redirect_tqdm():
-        report("torch", train_with_torch(), steps)
+    logging.basicConfig(format="\r%(message)s")  # over the progress bar
+    report("torch", train_with_torch(), steps)

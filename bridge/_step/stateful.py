@@ -107,11 +107,9 @@ class StatefulStep(Step):
             binding.elementwise.check(partial(binding.gradients, self.parameters), self._named())
         if self.scaling.scale is not None and torch.float16 in gradients.dtypes:
             # Only a fused step unscales in float32, and it takes one factor for all.
-            folds = self.may_fold and not binding.policy.grouping.tells_parts_apart
-            if (
-                not (folds and self.fused and self.fused.takes(gradients))
-                or gradients.shared_slots()
-            ):
+            is_global = self.may_fold and not binding.policy.grouping.tells_parts_apart
+            folds = is_global and self.fused and self.fused.takes(gradients)
+            if not folds or gradients.shared_slots():
                 raise ValueError(
                     "float16 gradients can't be unscaled: keep the weights in float32."
                 )
@@ -137,23 +135,17 @@ class StatefulStep(Step):
                 return
             size = usual_norm(self.gradients, self.optimizer)
             if size is not None or self.binding.is_old_run:
-                window = moved_in(
-                    old.rule_state, jnp.asarray(size) if size else None, is_scaled=True
-                )
-                history.put(
-                    history.state._replace(clip_state=old._replace(rule_state=window)), None
-                )
+                known = jnp.asarray(size) if size else None
+                new = old._replace(rule_state=moved_in(old.rule_state, known, is_scaled=True))
+                history.put(history.state._replace(clip_state=new), None)
 
     def _must_skip(self) -> bool:
         """The one place where a verdict is read. A device's is left unread wherever it can be."""
         settings, policy = self.settings, self.binding.policy
         if not (self.is_on_host or settings.raising):
-            may_skip = (
-                policy.skip_rule or self.scaling.found_inf is not None or not policy.is_trusted
-            )
-            if not (may_skip and settings.can_skip) or (
-                self.fused and self.fused.take_verdict(self)
-            ):
+            is_judged = policy.skip_rule is not None or self.scaling.found_inf is not None
+            may_skip = settings.can_skip and (is_judged or not policy.is_trusted)
+            if not may_skip or (self.fused and self.fused.take_verdict(self)):
                 return False
         if settings.error_if_nonfinite:
             self.check_finite(self._local_names())

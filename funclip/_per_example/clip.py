@@ -23,6 +23,7 @@ _ROUNDINGS = 8  # units in the last place that each product may be off by
 
 def add_up(
     shapes: list[tuple[int, ...]],
+    needs_one: bool,
     grads: list[Any],
     forms: list[Form],
     mask: Array,
@@ -36,13 +37,14 @@ def add_up(
         for i, form in enumerate(forms)
         if isinstance(form, Dense) or form.terms
     }
-    sums, norms = _clipped_sum(list(used.values()), mask, losses, limit, *scalars)
+    sums, norms = _clipped_sum(list(used.values()), needs_one, mask, losses, limit, *scalars)
     by_leaf, zero = dict(zip(used, sums, strict=True)), jnp.zeros_like(norms.sum())
     return [by_leaf.get(i, jnp.broadcast_to(zero, shape)) for i, shape in enumerate(shapes)], norms
 
 
 def _clipped_sum(
     leaves: Sequence[Array | Factored],
+    needs_one: bool,
     mask: Array,
     losses: Array,
     limit: Array,
@@ -53,6 +55,7 @@ def _clipped_sum(
 
     Args:
         leaves: each leaf's gradients for all examples, dense or as factors.
+        needs_one: give NaN if there are examples, but none is finite.
         scale: the loss scale. The sum keeps it; the limit and the norms are without.
     """
     dtype = limit.dtype
@@ -79,7 +82,8 @@ def _clipped_sum(
     kept, factors, totals = mask & jnp.isfinite(norms), weights(bounds), []
     # Under loss scaling a sound example may overflow. The guard must see that, to back off.
     overflowed = (scale != 1) & (mask & ~kept & jnp.isfinite(losses)).any()
-    factors = factors._replace(value=jnp.where(overflowed, jnp.nan, factors.value))
+    is_void = overflowed | (needs_one & mask.any() & ~kept.any())
+    factors = factors._replace(value=jnp.where(is_void, jnp.nan, factors.value))
     for i, x in enumerate(leaves):
         if i in summed:
             totals.append(sums[i] + summed[i].weighted_sum(kept & ~doubtful, factors))

@@ -157,9 +157,15 @@ def _run(
     count = jnp.maximum(lax.psum(mask.sum(dtype=dtype), axes), 1) if settings.is_mean else 1
     weight = jnp.ones((), dtype) / count
 
+    size = settings.microbatch_size or len(mask)
+    # A mean of no good example is NaN, so that a guard skips the step. Where `add_up` sees the
+    # whole batch it does that through the weights, which spares a copy of the sums.
+    is_whole = size >= len(mask) and not axes
+
     def clip(limit: Array, examples: PyTree, mask: Array) -> tuple[list[Array], PyTree]:
         grads, forms, (losses, aux) = each_gradient(settings, call, examples, scale)
-        total = partial(add_up, [jnp.shape(x) for x in leaves.values])
+        shapes = [jnp.shape(x) for x in leaves.values]
+        total = partial(add_up, shapes, settings.is_mean and is_whole)
         if (mesh := jax.typeof(mask).sharding.mesh).explicit_axes:
             # The compiler can shard these sums. Explicit types would call them ambiguous.
             out = (
@@ -170,16 +176,15 @@ def _run(
         sums, norms = total(grads, forms, mask, losses, limit, scale, weight)
         return sums, (norms, jnp.where(mask, losses, 0), aux)
 
-    examples, size = with_keys(batch, key, mask, axes), settings.microbatch_size or len(mask)
+    examples = with_keys(batch, key, mask, axes)
     if max_norm is None:  # measure first. Without micro-batches, XLA shares the work of both
         norms = in_microbatches(partial(clip, limit), examples, mask, size)[1][0]
         limit = lax.stop_gradient(auto_limit(on_every_device(norms, axes), jnp)).astype(dtype)
     sums, (norms, losses, aux) = in_microbatches(partial(clip, limit), examples, mask, size)
     sums, kept = lax.psum(sums, axes), mask & jnp.isfinite(norms)
-    if settings.is_mean:  # of no good example, it is NaN, so that a guard skips the step
+    if settings.is_mean and not is_whole:
         tried, good = lax.psum((mask.sum(), kept.sum()), axes)
-        # A select would be a pass over the sums, and on a CPU a copy of them.
-        sums = lax.cond((tried > 0) & (good == 0), lambda xs: [x * jnp.nan for x in xs], list, sums)
+        sums = [jnp.where((tried > 0) & (good == 0), jnp.nan, x) for x in sums]
     norm_of_sum = local_norm(sums) / scale * count
     estimates = noise_estimates(jnp.minimum(norms, limit), kept, norm_of_sum, axes)
     grads = map(jnp.astype, sums, map(jnp.result_type, leaves.values))

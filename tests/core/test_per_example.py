@@ -219,9 +219,10 @@ def test_refusals(call, error, message):
         call(funclip.clipped_grad)
 
 
-def test_a_batch_with_no_good_example_is_skipped():
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_batch_with_no_good_example_is_skipped(size):
     weights, batch = jnp.ones(2), jnp.full((3, 2), jnp.nan)
-    grads, _ = funclip.clipped_grad(jnp.dot, 1.0)(weights, batch)
+    grads, _ = funclip.clipped_grad(jnp.dot, 1.0, microbatch_size=size)(weights, batch)
     tx = funclip.stabilize(optax.adamw(0.1))
     updates, state = tx.update(grads, tx.init(weights), weights)
     assert (updates.tolist(), funclip.metrics(state)["skipped"]) == ([0, 0], 1)
