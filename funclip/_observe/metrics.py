@@ -74,7 +74,8 @@ def _is_sgd(opt_state: PyTree) -> bool:
     plain = optax.EmptyState | optax.TraceState | optax.ScaleByScheduleState
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda x: isinstance(x, plain | ClipState))
     others = [node for node in nodes if not isinstance(node, ClipState)]
-    return bool(others) and all(isinstance(node, plain) for node in others)
+    # optax.sgd is a chain of two. One alone may be a group that is set aside.
+    return len(others) > 1 and all(isinstance(node, plain) for node in others)
 
 
 def state_metrics(state: ClipState) -> dict[str, Array]:

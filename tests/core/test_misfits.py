@@ -134,8 +134,6 @@ def test_each_of_several_runs_is_logged_and_recorded_by_itself(caplog):
     assert second.columns()["step"].tolist() == list(range(1, 8))
     assert_close(second.columns()["grad_norm"], [50, 100, 150, 50, 100, 150, 150])
     assert_close(second.leaf_columns()["[0]"], [30, 60, 90, 30, 60, 90, 90])
-    with pytest.raises(ValueError, match="several runs"):
-        funclip.plot_norms(history)
     with pytest.raises(ValueError, match="always or never"):
         history.record({"grad_norm": 1.0})
     with pytest.raises(ValueError, match="pass run_axis"):

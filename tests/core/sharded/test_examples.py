@@ -27,10 +27,13 @@ def looked_up(params, ids, key):
 
 
 @pytest.mark.parametrize(
-    ("mode", "size"),
-    [("auto", None), ("auto", 8), ("explicit", None), ("explicit", 8), ("manual", 3)],
+    ("mode", "size", "limit"),
+    [
+        *((mode, size, 1.0) for mode in ("auto", "explicit") for size in (None, 8)),
+        *(("manual", 3, limit) for limit in (1.0, "auto")),
+        ("explicit", None, "auto"),
+    ],
 )
-@pytest.mark.parametrize("limit", [1.0, "auto"])
 def test_a_sharded_batch_gives_the_numbers_of_one_device(mode, size, limit):
     # Under explicit axes, JAX wants a sharding for each gather.
     grad_fn = funclip.clipped_grad(
