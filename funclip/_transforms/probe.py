@@ -88,7 +88,8 @@ class Probe:
         for equation in reversed(jaxpr.eqns):
             if equation.primitive.name in ARITHMETIC and id(equation.outvars[0]) in reached:
                 for var in equation.invars:
-                    if var.aval.shape or id(var) in varying:
+                    # One that varies between devices would give each a verdict of its own.
+                    if var.aval.shape or id(var) in varying or var.aval.manual_axis_type.varying:
                         reached.add(id(var))
                     else:
                         scalars[id(var)] = var
