@@ -118,10 +118,14 @@ class Probe:
     def _decay(self, moments: Moments) -> Any:
         """No state holds it, but it is the scalar that the old moment is multiplied by."""
         jaxpr = self.program.jaxpr
+        # Under shard_map it is first marked as varying between devices, which a limit must not.
+        marks = [x for x in jaxpr.eqns if x.primitive.name == "pvary"]
+        unmarked = {id(x.outvars[0]): x.invars[0] for x in marks}
         for equation in jaxpr.eqns:
             others = [var for var in equation.invars if var is not jaxpr.invars[-1]]
             if equation.primitive.name == "mul" and len(others) == 1 and not others[0].aval.shape:
-                return jnp.real(self._evaluate(others)[0]).astype(jnp.float32)
+                (decay,) = self._evaluate([unmarked.get(id(others[0]), others[0])])
+                return jnp.real(decay).astype(jnp.float32)
         return moments.usual_decay
 
     def _evaluate(self, wanted: Sequence[Any], grads: list[Array] | None = None) -> list[Any]:

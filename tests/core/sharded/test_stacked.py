@@ -141,3 +141,14 @@ def test_stabilize_bounds_the_step_of_the_whole_model():
     with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
         found = step(lambda f: f, placed(GRADS, mesh), placed(PARAMS, mesh))
     assert_close(found, expected, 1e-5)
+
+
+def test_stabilize_around_adam_has_one_limit_on_every_device():
+    def update(grads, params, **options):
+        tx = funclip.stabilize(optax.adam(optax.linear_schedule(0.1, 0, 9)), **options)
+        updates, state = tx.update(grads, tx.init(params), params)
+        return updates, state.clip_state.clip_threshold
+
+    specs = {"mesh": mesh_of(), "in_specs": (SPECS, SPECS), "out_specs": (SPECS, P())}
+    by_shard = jax.shard_map(lambda *trees: update(*trees, shard_specs=SPECS), **specs)
+    assert_close(jax.jit(by_shard)(GRADS, PARAMS), jax.jit(update)(GRADS, PARAMS), 1e-5)
