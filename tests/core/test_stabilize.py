@@ -47,7 +47,8 @@ def test_sgd_follows_the_docstring(seed, rate, size):
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
 def test_the_scale_of_the_loss_changes_nothing(scale):
     grads = rough_gradients(0)
-    assert_close(run_sgd(scale * grads, START, 0.1 / scale)[1], run_sgd(grads, START, 0.1)[1])
+    scaled, plain = run_sgd(scale * grads, START, 0.1 / scale)[1], run_sgd(grads, START, 0.1)[1]
+    assert_close(scaled, plain, 1e-6, 1e-7)  # some weights cross zero
 
 
 @pytest.mark.parametrize("inner", [optax.adamw, optax.lion, optax.adafactor, optax.contrib.muon])
