@@ -271,6 +271,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         return self._has_history and all(getattr(x, "is_cpu", True) and x == 0 for x in rates)
 
     def _binding(self) -> Binding:
+        """For a `KeyedEntry`. Released pickles of one name this method."""
         return self._bound
 
     def _make_room(self) -> None:

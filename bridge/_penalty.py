@@ -8,6 +8,7 @@ from torch import Tensor
 from funclip._transforms.penalty import check_batch, check_penalty, penalize
 from funclip.bridge._grads.gradients import is_dtensor
 from funclip.bridge._grads.parameters import Tensors, as_list, distinct
+from funclip.bridge._grads.views import widen
 
 
 def gradient_penalty(
@@ -43,17 +44,13 @@ def gradient_penalty(
         raise ValueError("`inputs` holds a DTensor. The penalty takes plain tensors.")
     if per_example:
         check_batch([tuple(x.shape) for x in inputs])
-    total = torch.stack([_widen(y).sum() for y in as_list("outputs", outputs, 2)]).sum()
+    total = torch.stack([widen(y).sum() for y in as_list("outputs", outputs, 2)]).sum()
     # get_scale() would wait for the device.
     scale = total.new_ones(()) if scaler is None else scaler.scale(total.new_ones(()))
     grads = torch.autograd.grad(total * scale, inputs, create_graph=True, materialize_grads=True)
     rows = len(inputs[0]) if per_example else 1
-    true = [_widen(g.to_dense()).reshape(rows, g.numel() // rows) / scale for g in grads]
+    true = [widen(g.to_dense()).reshape(rows, g.numel() // rows) / scale for g in grads]
     return penalize(_row_norms(torch.cat([g.to(total.device) for g in true], 1)), target, power)
-
-
-def _widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _row_norms(rows: Tensor) -> Tensor:

@@ -14,8 +14,8 @@ from torch import Tensor
 from funclip._base.order import EUCLIDEAN
 from funclip._per_example.choices import is_sound
 from funclip.bridge._examples.plan import Separated
-from funclip.bridge._examples.terms import widen
 from funclip.bridge._grads.gradients import Gradients
+from funclip.bridge._grads.views import widen
 from funclip.bridge._xla.routes import upload
 
 

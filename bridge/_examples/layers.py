@@ -9,8 +9,9 @@ from torch.nn.functional import unfold
 from funclip._per_example.choices import factors_pay_off
 from funclip.bridge._examples.owners import Rows
 from funclip.bridge._examples.sums import IsCotangent, Matcher, Sum, added_up
-from funclip.bridge._examples.terms import Product, widen
+from funclip.bridge._examples.terms import Product
 from funclip.bridge._examples.unsummed import Unsummed
+from funclip.bridge._grads.views import widen
 
 aten = torch.ops.aten
 

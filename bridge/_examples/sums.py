@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from funclip.bridge._examples.owners import Rows
-from funclip.bridge._examples.terms import Product, Term, cheapest, widen
+from funclip.bridge._examples.terms import Product, Term, cheapest
 from funclip.bridge._examples.unsummed import Unsummed
+from funclip.bridge._grads.views import widen
 
 aten = torch.ops.aten
 

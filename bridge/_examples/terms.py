@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funclip._per_example.choices import factors_pay_off
+from funclip.bridge._grads.views import widen
 
 
 class Dense(NamedTuple):
@@ -142,10 +143,6 @@ class Gradient:
                 part = total[term.offset : term.offset + term.size]
                 term.pick(examples).add_to_(part, weights, is_first=i == 0)
         return total.view(like.shape)
-
-
-def widen(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _is_one_hot(factor: Tensor) -> bool:

@@ -6,10 +6,14 @@ from torch import Tensor
 from funclip.bridge._compat.torch_tensors import uncoalesced_values
 
 
+def widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def counted_values(tensor: Tensor) -> list[Tensor]:
     """Strided tensors that together have the norm of a sparse one."""
     if tensor.is_sparse:  # repeated indices add up, and in half precision they could overflow
-        tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32)).coalesce()
+        tensor = widen(tensor).coalesce()
     values = tensor.values()
     # One zero stands for all the implicit ones, which decide a norm of negative order.
     return [values, values.new_zeros(1)] if values.numel() < tensor.numel() else [values]
