@@ -4,10 +4,12 @@ import os
 import shutil
 import sys
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+from peers import MISSING
 
 QUICK = {
     "core": ["clippers", "metrics", "observing", "embedding"],
@@ -43,6 +45,14 @@ if jax.device_count() < 4:
 
 def pytest_addoption(parser):
     parser.addoption("--all-routes", action="store_true", help="every bridge test on every route")
+    parser.addoption("--list-missing", type=Path, help="a file for the tests that lacked a package")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """`pytest @file` then runs those tests."""
+    if path := config.option.list_missing:
+        skipped = terminalreporter.stats.get("skipped", [])
+        path.write_text("".join(f"{x.nodeid}\n" for x in skipped if MISSING in x.longrepr[2]))
 
 
 def pytest_configure(config):

@@ -22,7 +22,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MODULES = [module.name for module in pkgutil.walk_packages(funclip.__path__, "funclip.")]
 
 
-NEEDS = {"funclip.bridge.huggingface": "transformers", "funclip.bridge.lightning": "lightning"}
+CALLBACKS = "funclip.bridge.huggingface", "funclip.bridge.lightning"
+
+
+def source_of(module):
+    return Path(importlib.util.find_spec(module).origin).read_text()
 
 
 def samples(page):
@@ -40,15 +44,14 @@ def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
         exec(compile(sample, page.name, "exec"), names)
 
 
-@pytest.mark.filterwarnings("ignore")  # the trainers warn when imported
-def test_the_samples_in_docstrings_print_what_they_show():
+@pytest.mark.parametrize("module", [x for x in MODULES if ">>>" in source_of(x)])
+def test_the_samples_in_docstrings_print_what_they_show(module):
     from funclip import bridge
 
     names = dict(jax=jax, jnp=jnp, optax=optax, torch=torch, funclip=funclip, bridge=bridge)  # noqa: C408
-    present = [m for m in MODULES if importlib.util.find_spec(NEEDS.get(m, "jax"))]
-    results = [doctest.testmod(importlib.import_module(m), extraglobs=names) for m in present]
-    assert sum(result.attempted for result in results) > 0
-    assert sum(result.failed for result in results) == 0
+    result = doctest.testmod(importlib.import_module(module), extraglobs=names)
+    assert result.attempted > 0
+    assert result.failed == 0
 
 
 def test_the_site_builds_strictly_and_has_every_public_name(tmp_path):
@@ -59,7 +62,7 @@ def test_the_site_builds_strictly_and_has_every_public_name(tmp_path):
     subprocess.run(command, cwd=ROOT, check=True)
     anchors = set(re.findall(r'id="([\w.]+)"', (tmp_path / "docs" / "api.html").read_text()))
     names = {f"{module.__name__}.{name}" for module in (funclip, bridge) for name in module.__all__}
-    assert not (names | {f"{module}.ClipCallback.stabilize" for module in NEEDS}) - anchors
+    assert not (names | {f"{module}.ClipCallback.stabilize" for module in CALLBACKS}) - anchors
 
 
 def test_no_module_is_missing_from_the_map():
