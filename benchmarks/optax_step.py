@@ -69,7 +69,6 @@ def guard(device: str) -> Iterator[Row]:
         optimizers = {
             "guard": funclip.guard(funclip.clip_by_global_norm(1.0), inner),
             "stabilize": funclip.stabilize(inner),
-            "max_step=None": funclip.stabilize(inner, max_step=None),
             "optax": optax.apply_if_finite(optax.chain(clipper, inner), 100),
         }
         steps = {name: Step(optimizer, tree) for name, optimizer in optimizers.items()}

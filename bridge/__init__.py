@@ -11,7 +11,6 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from error
 
-from funclip.bridge import _moved  # noqa: F401
 from funclip.bridge._backward import clipped_backward
 from funclip.bridge._clipper import Clipper
 from funclip.bridge._functional import (

@@ -10,17 +10,15 @@ from torch import Tensor, nn
 from funclip._base.trees import PyTree
 from funclip._observe.incidents import Incident
 from funclip._steps.limits import Limit
-from funclip._transforms.stabilize import stable_clipper
-from funclip._transforms.stable_limit import MAX_STEP, Bound
 from funclip.bridge._compat.engines import HIDDEN
 from funclip.bridge._compat.torch_amp import Scaling, is_unscaled
-from funclip.bridge._optim.checks import check_wrappable
+from funclip.bridge._optim.checks import check_wrappable, is_other_step
 from funclip.bridge._optim.stand_in import OptimizerWrapper
 from funclip.bridge._ranks.groups import NO_GROUPS
 from funclip.bridge._state.recent import Recent
 from funclip.bridge._step.binding import Binding
 from funclip.bridge._step.buffers import Buffers
-from funclip.bridge._step.settings import Settings
+from funclip.bridge._step.settings import MAX_SKIPS, Settings, stabilizing_clipper
 from funclip.bridge._step.stateful import StatefulStep
 from funclip.bridge._step.watch import Watch
 
@@ -30,17 +28,18 @@ class Callback:
         self,
         transformation: optax.GradientTransformation,
         *,
-        skip_nonfinite: bool = False,
+        skip_nonfinite: bool | None = None,
         skip_above: Limit | None = None,
         skip_loss_above: Limit | None = None,
-        max_consecutive_skips: int | None = None,
+        max_consecutive_skips: int | None = MAX_SKIPS,
         log_every: int | None = None,
         restart_on_mismatch: bool = False,
         incidents: bool = False,
     ) -> None:
         settings = Settings.of(transformation, NO_GROUPS, log_every, restart_on_mismatch)
-        self._settings = replace(settings, incidents=incidents).skipping(
-            skip_nonfinite, skip_above, skip_loss_above, max_consecutive_skips
+        settings = replace(settings, incidents=incidents, warns_of_skips=skip_nonfinite is None)
+        self._settings = settings.skipping(
+            skip_nonfinite is not False, skip_above, skip_loss_above, max_consecutive_skips
         )
         self._bindings: list[Binding] = []  # one for each optimizer
         self._losses: list[Tensor] = []  # of the backward passes that led to this step
@@ -49,18 +48,15 @@ class Callback:
     @classmethod
     def stabilize(
         cls,
+        max_norm: Limit = 1.0,
         *,
-        min_norm: Bound = "auto",
-        max_norm: Bound | None = "auto",
-        max_step: float | None = MAX_STEP,
         layer_axes: PyTree = None,
         track_leaves: bool = False,
         float64: bool = False,
         **options: Any,
     ) -> Self:
         """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments."""
-        measuring = {"layer_axes": layer_axes, "track_leaves": track_leaves, "float64": float64}
-        clipper = stable_clipper(min_norm, max_norm, max_step, **measuring)
+        clipper = stabilizing_clipper(max_norm, layer_axes, track_leaves, float64)
         options.setdefault("incidents", True)
         return cls(clipper, skip_nonfinite=True, **options)
 
@@ -109,6 +105,12 @@ class Callback:
             check_wrappable(optimizer)
             if isinstance(optimizer, OptimizerWrapper):
                 raise ValueError("The optimizer clips already. Use the wrapper or the callback.")
+            if isinstance(optimizer, torch.optim.LBFGS) or any(map(is_other_step, dir(optimizer))):
+                raise ValueError(
+                    f"{type(optimizer).__name__} moves the weights between several passes, which a "
+                    "callback can't clip or undo. Give the trainer bridge.stabilize(optimizer), "
+                    "and step it with a closure."
+                )
         if saved is not None and len(saved) != len(optimizers):
             raise ValueError(f"The state is for {len(saved)} optimizers, not {len(optimizers)}.")
         bindings = [Binding(optimizer, self._settings, model=model) for optimizer in optimizers]
@@ -140,7 +142,7 @@ class Callback:
             if not is_unscaled(scaler, optimizer):
                 scaler.unscale_(optimizer)
             scaling = Scaling(found_inf=torch.zeros(()))  # the norm shows an overflow
-        norm, should_step = StatefulStep(binding, optimizer, scaling).run(loss, number=number)
+        norm, should_step = StatefulStep(binding, scaling).run(loss, number=number)
         binding.look_for_incidents(is_scaled=scaling.found_inf is not None)
         self._recent[index].add(norm)
         for parameter in () if should_step else binding.follow():
@@ -148,8 +150,11 @@ class Callback:
         return norm
 
     def _check_gradients_arrive(self) -> None:
-        if not any(map(_is_active, self._bindings)):
-            raise RuntimeError(f"No parameter has a gradient. This training engine {HIDDEN}")
+        if any(map(_is_active, self._bindings)):
+            return
+        if not any(p.requires_grad for binding in self._bindings for p in binding.follow()):
+            raise RuntimeError("All the optimizer's parameters are frozen, so none can train.")
+        raise RuntimeError(f"No parameter has a gradient. This training engine {HIDDEN}")
 
 
 def _is_active(binding: Binding) -> bool:

@@ -63,7 +63,7 @@ def clip_grad_norm_(
         return _clip_norm_(grads, limit, None, float(norm_type), error_if_nonfinite, foreach)
     limit_, order = as_limit("max_norm", max_norm), Order.parse(norm_type)
     groups = Groups.of(param_to_pgs, pipeline_group)
-    parameters = parameter_list(parameters, stacklevel=2)
+    parameters = parameter_list(parameters)
     return _run(parameters, None, groups, order, limit_, error_if_nonfinite, foreach)
 
 
@@ -102,7 +102,7 @@ def clip_grads_with_norm_(
     if is_traced() and (grads := operands(parameters, True)):
         _clip_norm_(grads, _as_tensor(max_norm), total, 2.0, False, foreach)
         return
-    limit, parameters = as_limit("max_norm", max_norm), parameter_list(parameters, stacklevel=2)
+    limit, parameters = as_limit("max_norm", max_norm), parameter_list(parameters)
     _run(parameters, None, NO_GROUPS, EUCLIDEAN, limit, False, foreach, total)
 
 
@@ -116,7 +116,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
         _clip_value_(grads, _as_tensor(clip_value))
     else:
         limit = as_limit("clip_value", clip_value)
-        _clamp(parameter_list(parameters, stacklevel=2), None, limit)
+        _clamp(parameter_list(parameters), None, limit)
 
 
 def as_limit(name: str, value: object) -> float:

@@ -1,12 +1,14 @@
 """An optimizer that clips before it steps, with the signature of torchrec's."""
 
-import warnings
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from enum import Enum
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
 
+import numpy as np
 import optax
 import torch
 import torch.distributed as dist
@@ -16,27 +18,38 @@ from funclip._base.trees import PyTree
 from funclip._observe.incidents import Incident
 from funclip._steps.limits import Limit
 from funclip._transforms.fixed import clip_by_global_norm, clip_by_value
-from funclip._transforms.stabilize import stable_clipper
-from funclip._transforms.stable_limit import MAX_STEP, Bound
-from funclip.bridge._compat.engines import check_not_under_zero
-from funclip.bridge._compat.torch_amp import SCALER_ATTRIBUTES, UnscalesItself, current_scaling
-from funclip.bridge._compat.torch_optim import StepMethod
+from funclip.bridge._compat.engines import (
+    check_no_trainer_clips,
+    check_not_under_zero,
+    tell_accelerate_of_overflow,
+)
+from funclip.bridge._compat.torch_amp import (
+    SCALER_ATTRIBUTES,
+    Scaling,
+    UnscalesItself,
+    current_scaling,
+    is_stepped_on_overflow,
+    tell_scaler,
+)
 from funclip.bridge._compat.torchrec import is_keyed
 from funclip.bridge._functional import as_limit, clip_grad_value_
 from funclip.bridge._grads.gradients import plain
 from funclip.bridge._optim import carrier
-from funclip.bridge._optim.checks import check_wrappable, warn_of_updates_in_backward
-from funclip.bridge._optim.closures import clipped_step
+from funclip.bridge._optim.checks import check_wrappable
+from funclip.bridge._optim.closures import InnerStep
 from funclip.bridge._optim.early import fingerprint, is_unchanged
 from funclip.bridge._optim.several import Several
 from funclip.bridge._optim.stand_in import OptimizerWrapper
 from funclip.bridge._ranks.groups import Groups, ParamToGroups
+from funclip.bridge._state.history import History
 from funclip.bridge._step.binding import Binding
 from funclip.bridge._step.buffers import Buffers
 from funclip.bridge._step.fused import Fused
-from funclip.bridge._step.settings import Settings
+from funclip.bridge._step.settings import MAX_SKIPS, Settings, stabilizing_clipper
 from funclip.bridge._step.stateful import StatefulStep
 from funclip.bridge._step.step import TORCH_EPS
+
+Arguments = ParamSpec("Arguments")
 
 
 class GradientClipping(Enum):
@@ -45,6 +58,19 @@ class GradientClipping(Enum):
     NORM = "norm"
     VALUE = "value"
     NONE = "none"
+
+
+def _noting_arguments(
+    init: Callable[Concatenate[Any, Arguments], None],
+) -> Callable[Concatenate[Any, Arguments], None]:
+    """The defaults are torchrec's, and real values, so they can't show what a caller left out."""
+
+    @wraps(init)
+    def noting(self: Any, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        self._given = set(inspect.signature(init).bind(self, *args, **kwargs).arguments)
+        init(self, *args, **kwargs)
+
+    return noting
 
 
 class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
@@ -58,18 +84,18 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         clipping: a `GradientClipping`, or a transformation as for `Clipper`.
         max_gradient: the limit for NORM and VALUE. A transformation has its own.
         norm_type: the order of the norm, likewise.
-        enable_global_grad_clip: use `param_to_pgs`. DTensors are always clipped globally.
+        enable_global_grad_clip: has no effect. The norm is always that of all ranks' shards.
         param_to_pgs: for each plain parameter that is a shard, the groups that it is split over.
         track_grad_norm: measure the norm under VALUE and NONE too.
         pipeline_group: a group with one rank of each pipeline stage.
-        skip_nonfinite: skip a step whose norm is NaN or inf, even without a scaler.
+        skip_nonfinite: skip a step whose norm is NaN or inf. By default it does, if it clips.
         skip_above: skip those, and spikes too: a number, a schedule or a rule.
         skip_loss_above: the same for the loss. Give it as `step(value=loss)`, or return it from
             the closure. Its mean over all ranks counts.
-        max_consecutive_skips: skip non-finite steps, and raise after this many in a row.
+        max_consecutive_skips: raise after this many skipped steps in a row. None never does.
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
         restart_on_mismatch: load another clipper's checkpoint, and start anew what doesn't fit.
-        model: names the parameters. A skipped step then also restores its floating-point buffers.
+        model: names the parameters. Its buffers, such as BatchNorm's, are then kept finite too.
         incidents: warn of spikes, NaNs, stalls and throttles, and keep them for `incidents()`.
 
     Examples:
@@ -83,8 +109,9 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         tensor(5.)
     """
 
-    _model: nn.Module | None = None
+    _given: set[str]  # the names of the arguments that the caller gave
 
+    @_noting_arguments
     def __init__(
         self,
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
@@ -96,10 +123,10 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         track_grad_norm: bool = False,
         *,
         pipeline_group: "dist.ProcessGroup | None" = None,
-        skip_nonfinite: bool = False,
+        skip_nonfinite: bool | None = None,
         skip_above: Limit | None = None,
         skip_loss_above: Limit | None = None,
-        max_consecutive_skips: int | None = None,
+        max_consecutive_skips: int | None = MAX_SKIPS,
         log_every: int | None = None,
         restart_on_mismatch: bool = False,
         model: nn.Module | None = None,
@@ -112,46 +139,39 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         self._parts: list[Any] = inner.optimizers if is_list else [inner]
         check_wrappable(self._parts[0])
         super().__init__(inner)
-        self._limit = as_limit("max_gradient", max_gradient)
         self._mode = None if isinstance(clipping, optax.GradientTransformation) else _mode(clipping)
-        if self._mode is None and (max_gradient, norm_type) != (0.1, 2.0):
-            raise ValueError("max_gradient and norm_type don't apply: set them in `clipping`.")
-        forgotten = "max_gradient" in self._arguments and not self._arguments & {1, "clipping"}
-        if forgotten and self._mode is GradientClipping.NONE:
-            warnings.warn(
-                "max_gradient is given without `clipping`, which is NONE, so nothing is clipped. "
-                "Pass clipping=GradientClipping.NORM.",
-                stacklevel=2,
-            )
-        if param_to_pgs and not enable_global_grad_clip:
-            warnings.warn(
-                "param_to_pgs is ignored without enable_global_grad_clip=True, so each rank clips "
-                "its shards by their local norm.",
-                stacklevel=2,
-            )
-            param_to_pgs = {parameter: [] for parameter in param_to_pgs}
+        _check_no_limit_is_ignored(self._mode, self._given)
+        self._limit: Any = as_limit("max_gradient", max_gradient)
+        if isinstance(max_gradient, Tensor | np.ndarray):  # a view, so that a change is seen
+            self._limit = max_gradient.reshape(())
         tx = clipping if self._mode is None else _preset(self._mode, self._limit, norm_type)
-        groups = Groups(param_to_pgs, pipeline_group)
-        settings = Settings.of(tx, groups, log_every, restart_on_mismatch)
-        settings = settings.skipping(
-            skip_nonfinite, skip_above, skip_loss_above, max_consecutive_skips
-        )
+
+        raises_on_skips = "max_consecutive_skips" in self._given and max_consecutive_skips
+        skip_limits = skip_above, skip_loss_above
+        asks_to_skip = skip_nonfinite or raises_on_skips or any(x is not None for x in skip_limits)
+        clips = self._mode is not GradientClipping.NONE
+        skips_unasked = clips and skip_nonfinite is None and not asks_to_skip
         # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
-        self._has_history = self._mode is None or settings.skip_rule is not None
-        watched = track_grad_norm or settings.log_every > 0 or self._mode is GradientClipping.NORM
-        measures = self._has_history or watched or incidents
-        settings = replace(settings, measures=measures, incidents=incidents)
+        self._has_history = self._mode is None or bool(asks_to_skip)
+
+        groups = Groups(param_to_pgs, pipeline_group)
+        settings = Settings.of(tx, groups, log_every, restart_on_mismatch).skipping(
+            bool(asks_to_skip or skips_unasked), *skip_limits, max_consecutive_skips
+        )
+        is_watched = track_grad_norm or incidents or settings.log_every > 0
+        measures = self._has_history or is_watched or self._mode is GradientClipping.NORM
+        settings = replace(
+            settings, measures=measures, incidents=incidents, warns_of_skips=skips_unasked
+        )
         self._bound, self._model = Binding(inner, settings, model=model), model
         self._attach()
-        self._steps, self._fused = list(map(StepMethod, self._parts)), Fused(self._parts)
+        self._inner_step, self._fused = InnerStep(self._parts), Fused(self._parts)
         self._last_norm: Tensor | None = None
         self._loss_scale: Tensor | None = None
         self._early: tuple[Tensor, bool] | None = None  # what clip_grad_norm_ left, and its verdict
         self._entry, self._has_checked = None, False
-        if settings.measures or self._mode is GradientClipping.VALUE:
-            warn_of_updates_in_backward(inner)
         if self._has_history and is_keyed(inner):
-            self._entry = carrier.KeyedEntry(self._binding, inner)
+            self._entry = carrier.KeyedEntry(self._bound, inner)
         self._make_room()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -184,7 +204,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         If the gradients then stay as they are, `step` doesn't clip them again. The step is judged
         now, so `skip_loss_above` needs the loss here, as `value`.
         """
-        self._last_norm, should_step = StatefulStep(self._bound, self._optimizer).run(value)
+        self._last_norm, should_step = StatefulStep(self._bound).run(value)
         self._early, self._loss_scale = (fingerprint(self._bound), should_step), None
         return self._last_norm
 
@@ -213,17 +233,27 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         Further arguments go to the inner optimizer's `step`, but for `skip_loss_above`'s `value`.
         """
         value = None if self._bound.settings.loss_rule is None else kwargs.pop("value", None)
-        if not self._has_checked:  # what is wrong with an optimizer shows at its first step
+        if not self._has_checked:  # what is around us shows at the first step
             check_not_under_zero()
+            if self._mode is not GradientClipping.NONE or self._bound.settings.measures:
+                check_no_trainer_clips()
         if isinstance(self._optimizer, Several):
             self._optimizer.pass_on_momentum()
 
+        start: History | None = None
+
         def clip(loss: Any) -> bool:
+            # An optimizer may call its closure several times, yet takes one step.
+            nonlocal start
+            if start is not None:
+                self._bound.history = replace(start)
+            elif closure is not None:
+                self._bound.follow()
+                start = replace(self._bound.history)
             return self._clip(loss if value is None else value)
 
-        watched = () if self._has_checked else self._bound.follow()
         try:
-            result, stepped = clipped_step(self._steps, clip, watched, closure, (args, kwargs))
+            result, stepped = self._inner_step(clip, closure, (args, kwargs))
             self._fused.release()  # not in a `finally`, which Ctrl-C could interrupt in its turn
         except BaseException:
             self._fused.release()
@@ -245,21 +275,33 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         if early is not None and is_unchanged(binding, early[0]):
             if scaling.scale is not None:
                 raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
-            binding.look_for_incidents(is_scaled=scaling.found_inf is not None)
-            return early[1] and not scaling.found_inf
-        self._last_norm, parameters = None, binding.follow()
+            should_step = early[1] and not scaling.found_inf
+        else:
+            should_step = self._clip_now(loss, scaling)
+        binding.look_for_incidents(is_scaled=scaling.found_inf is not None)
+        if scaling.found_inf is not None and self._last_norm is not None:
+            tell_scaler(self._last_norm)
+            overflowed = not should_step and (scaling.found_inf or not self._last_norm.isfinite())
+            if overflowed and not all(map(is_stepped_on_overflow, self._parts)):
+                tell_accelerate_of_overflow()
+        return should_step
+
+    def _clip_now(self, loss: Any, scaling: Scaling) -> bool:
+        binding, self._last_norm = self._bound, None
+        parameters = binding.follow()
         if all(p.is_meta for p in parameters):
             return True
-        if not binding.agreed_plan(parameters).measures and scaling.found_inf is None:
+        reports = binding.agreed_plan(parameters).measures or scaling.found_inf is not None
+        if not reports and binding.settings.skip_rule is None:
             if self._mode is GradientClipping.VALUE:
                 clip_grad_value_(parameters, self._limit)
             return True
         self._loss_scale, making_state = scaling.scale, self._may_be_making_state()
         if making_state and loss is None and binding.settings.loss_rule and binding.norm() == 0:
             return True  # a checkpointer has no loss to give
-        step = StatefulStep(binding, self._optimizer, scaling, self._fused)
-        self._last_norm, should_step = step.run(loss, ignore_zero=making_state)
-        binding.look_for_incidents(is_scaled=scaling.found_inf is not None)
+        step = StatefulStep(binding, scaling, self._fused, only_clamps=not reports)
+        norm, should_step = step.run(loss, ignore_zero=making_state)
+        self._last_norm = norm if reports else None
         return should_step
 
     def _may_be_making_state(self) -> bool:
@@ -269,10 +311,6 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         # torch.distributed.checkpoint sets every rate to zero, on the host.
         rates = (group.get("lr", 1) for group in self._optimizer.param_groups)
         return self._has_history and all(getattr(x, "is_cpu", True) and x == 0 for x in rates)
-
-    def _binding(self) -> Binding:
-        """For a `KeyedEntry`. Released pickles of one name this method."""
-        return self._bound
 
     def _make_room(self) -> None:
         if self._has_history and self._entry is None:
@@ -287,10 +325,11 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
 
     def _load(self, state_dict: Mapping[str, Any]) -> None:
         bare, ours, is_dropped = carrier.detach(state_dict)
-        commit = self._bound.expect_old_run if ours is None else self._bound.prepare_load(ours)
+        commit = None if ours is None else self._bound.prepare_load(ours)
         with self._entry.hidden() if self._entry else nullcontext():
             self._optimizer.load_state_dict(bare)
-        commit()
+        if commit is not None:
+            commit()
         self._make_room()
         if is_dropped:
             self._bound.forget()
@@ -298,25 +337,20 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
 
 def stabilize(
     optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    max_norm: Limit = 1.0,
     *,
-    min_norm: Bound = "auto",
-    max_norm: Bound | None = "auto",
-    max_step: float | None = MAX_STEP,
     layer_axes: PyTree = None,
     track_leaves: bool = False,
     float64: bool = False,
     **options: Any,
 ) -> GradientClippingOptimizer:
-    """Wrap an optimizer with the limits of `funclip.stabilize`, and skip non-finite steps.
+    """Wrap an optimizer, to clip the global norm to `max_norm` and skip non-finite steps.
 
-    The optimizer's kind is told by the settings of its parameter groups. One that has stepped
-    before, or that loads a plain optimizer's `state_dict`, keeps the limit that it is used to.
+    On all other steps the weights are those of `torch.nn.utils.clip_grad_norm_` ahead of `step`.
 
     Args:
         optimizer: an optimizer, or a list of them.
-        min_norm: as for `funclip.stabilize`.
-        max_norm: likewise.
-        max_step: likewise. It binds the groups that have the settings of `torch.optim.SGD`.
+        max_norm: a number, a schedule or a rule.
         layer_axes: as for `funclip.clip_by_global_norm`.
         track_leaves: likewise.
         float64: likewise.
@@ -335,8 +369,7 @@ def stabilize(
         raise TypeError("optimizer must be torch's. For optax, use funclip.stabilize.")
     if isinstance(optimizer, OptimizerWrapper):
         raise ValueError("The optimizer clips already. Give stabilize the plain one.")
-    measuring = {"layer_axes": layer_axes, "track_leaves": track_leaves, "float64": float64}
-    clipper = stable_clipper(min_norm, max_norm, max_step, **measuring)
+    clipper = stabilizing_clipper(max_norm, layer_axes, track_leaves, float64)
     options.setdefault("incidents", True)
     return GradientClippingOptimizer(optimizer, clipper, skip_nonfinite=True, **options)
 
@@ -348,6 +381,16 @@ def _mode(clipping: object) -> GradientClipping:
         raise ValueError(
             f"clipping must be a GradientClipping or an optax transformation, got {clipping!r}."
         ) from None
+
+
+def _check_no_limit_is_ignored(mode: GradientClipping | None, given: set[str]) -> None:
+    if mode is None and given & {"max_gradient", "norm_type"}:
+        raise ValueError("max_gradient and norm_type don't apply: set them in `clipping`.")
+    if "max_gradient" in given and "clipping" not in given:
+        raise ValueError(
+            "max_gradient is given without `clipping`, which is NONE, so nothing would be clipped. "
+            "Pass clipping=GradientClipping.NORM."
+        )
 
 
 def _preset(

@@ -1,7 +1,6 @@
 """funclip in the Hugging Face Trainer."""
 
 import base64
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,8 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from funclip.bridge._callback import Callback
-from funclip.bridge._compat.engines import HIDDEN
-from funclip.bridge._compat.transformers import GRAD_NORM, patch, running_trainer, unpatch
+from funclip.bridge._compat.engines import HIDDEN, calling, check_max_grad_norm
+from funclip.bridge._compat.transformers import GRAD_NORM, patch, unpatch
 from funclip.bridge._state.checkpoint import from_bytes, to_bytes
 
 __all__ = ["ClipCallback"]
@@ -25,12 +24,10 @@ class ClipCallback(Callback, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if 0 < (args.max_grad_norm or 0) < math.inf:
-            raise ValueError(
-                f"max_grad_norm is {args.max_grad_norm}, so the Trainer would clip first, and hide "
-                "every spike. Pass max_grad_norm=0 to TrainingArguments."
-            )
-        self._trainer = trainer = running_trainer()
+        check_max_grad_norm(args.max_grad_norm)
+        if (trainer := calling("Trainer", "transformers")) is None:
+            raise RuntimeError("This callback needs a transformers.Trainer to call it.")
+        self._trainer = trainer
         if trainer.is_deepspeed_enabled:
             raise ValueError(f"DeepSpeed {HIDDEN}")
         packed = state.stateful_callbacks.get("funclip")

@@ -7,7 +7,7 @@ import torch
 from lightning import pytorch as pl
 
 from funclip.bridge._callback import Callback
-from funclip.bridge._compat.engines import HIDDEN
+from funclip.bridge._compat.engines import HIDDEN, check_gradient_clip_val
 from funclip.bridge._compat.lightning import is_writing_logs
 
 __all__ = ["ClipCallback"]
@@ -25,8 +25,7 @@ class ClipCallback(Callback, pl.Callback):
     _batch_has_backward = _batch_has_step = False
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        if trainer.gradient_clip_val:
-            raise ValueError("gradient_clip_val is set, so Lightning would clip too. Unset it.")
+        check_gradient_clip_val(trainer.gradient_clip_val)
         if stage == "fit" and isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
             raise ValueError(f"DeepSpeed {HIDDEN}")
 

@@ -86,39 +86,42 @@ def ranks_with_different_losses_reach_one_verdict():
     assert staged.metrics()["judged_loss"] == 3
 
 
-def stabilize_bounds_the_step_of_the_whole_model():
-    found = []
-    for model in (Experts(), fully_shard(Experts(), mesh=mesh("dp"))):
-        groups = [{"params": [model.experts], "lr": 50.0}, {"params": model.head.parameters()}]
-        optimizer = bridge.stabilize(torch.optim.SGD(groups, 5.0), min_norm=0)
-        model(batch(0)).square().sum().backward()
-        optimizer.step()
-        found.append((optimizer.metrics()["clip_threshold"], whole(model.experts)))
-    assert optimizer.metrics()["clip_scale"] < 0.015
-    assert_close(*found, 1e-5, 1e-7)
-
-    (weight,) = holding(mine([3.0], [4.0]))  # one stage has SGD, and the other Adam
-    weight.data.fill_(mine(6.0, 8.0))
-    inner = mine(torch.optim.SGD, torch.optim.Adam)([weight], 10.0)
-    (optimizer := bridge.stabilize(inner, min_norm=0, pipeline_group=dist.group.WORLD)).step()
-    assert_close(optimizer.metrics()["clip_scale"], 0.005 * 10 / 30, 1e-5)
+def shards_have_one_norm_and_one_verdict_with_no_flag():
+    (shard,) = holding(mine([3.0], [4.0]))
+    inner, groups = torch.optim.SGD([shard], 1.0), {shard: [dist.group.WORLD]}
+    for mode in ("norm", "value"):
+        shard.data.fill_(1)
+        optimizer = bridge.GradientClippingOptimizer(inner, mode, 1.0, param_to_pgs=groups)
+        for grads in ((3.0, 4.0), (math.nan, 4.0)):
+            shard.grad.fill_(mine(*grads))
+            optimizer.step()
+        assert_close(shard, mine(0.4, 0.2) if mode == "norm" else 0, 1e-5)
 
 
-def stabilize_inherits_the_limit_of_the_whole_model():
+def every_rank_s_scaler_backs_off():
+    for way in ("step", "unscale", "clip early"):
+        shard, replica = holding(None, None)
+        inner, scaler = torch.optim.SGD([shard, replica], 1.0), torch.amp.GradScaler("cpu", 8.0)
+        optimizer = bridge.stabilize(inner, param_to_pgs={shard: [dist.group.WORLD]})
+        scaler.scale(shard.sum() * mine(1, 1e38) + replica.sum()).backward()
+        if way != "step":
+            scaler.unscale_(optimizer)
+        if way == "clip early":
+            optimizer.clip_grad_norm_()
+        scaler.step(optimizer)
+        scaler.update()
+        assert (scaler.get_scale(), replica.tolist()) == (4, [1, 1])
+
+
+def a_nan_in_one_rank_s_shard_that_is_set_aside_skips_on_all():
     model = fully_shard(Experts(), mesh=mesh("dp"))
-    inner = torch.optim.Adam(model.parameters(), 0.0)
-    (100 * model(batch(0)).square().sum()).backward()
-    bridge.clip_grad_norm_(model.parameters(), 0.2)
-    inner.step()
-    (100 * model(batch(1)).square().sum()).backward()
-    (optimizer := bridge.stabilize(inner)).step()
-    assert_close(optimizer.metrics()["clip_threshold"], 0.2, 1e-4)
-
-    shards = holding(*mine([[3.0], [1.0]], [[4.0]]))  # the ranks hold different numbers of them
-    options = {"param_to_pgs": dict.fromkeys(shards, (dist.group.WORLD,)), "min_norm": 0}
-    inner = torch.optim.SGD(shards, 10.0)
-    (optimizer := bridge.stabilize(inner, enable_global_grad_clip=True, **options)).step()
-    assert_close(optimizer.metrics()["clip_threshold"], 0.005 * 3**0.5 / 10, 1e-5)
+    labels = {"experts": "aside", "late": "on", "head": "on"}
+    tx = funclip.clip_by_group({"on": make("global"), "aside": None}, labels)
+    optimizer = bridge.GradientClippingOptimizer(torch.optim.SGD(model.named_parameters()), tx)
+    model(batch(0)).square().sum().backward()
+    model.experts.grad.to_local().mul_(mine(1, math.nan))
+    optimizer.step()
+    assert optimizer.metrics()["skipped_nonfinite"]
 
 
 def one_rank_warns_of_a_fault_on_another():

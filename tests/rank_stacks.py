@@ -5,12 +5,14 @@ import io
 import logging
 import pickle
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
+from catalog import make
 from oracles import assert_close, true_norm
-from rank_cases import mine, parallel, whole
+from rank_cases import NORM, mine, parallel, whole
 from resuming import END, STOP, load_distributed, save_distributed, train, wrapped
 from tensors import holding, mlp
 
@@ -90,17 +92,19 @@ def a_sharded_recommender_is_clipped_and_watched():
     held = named["bags.embedding_bags.held.weight"]
     assert held.numel() == mine(32, 0)
     groups = {held: [dist.group.WORLD]}
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        optimizer = bridge.GradientClippingOptimizer(
-            CombinedOptimizer([model.fused_optimizer, dense]),
-            funclip.clip_by_global_norm(1.0),
-            enable_global_grad_clip=True,
-            param_to_pgs=groups,
-        )
-    ours = [str(warning.message) for warning in caught if "backward pass" in str(warning.message)]
-    assert ["['bags.embedding_bags.fused.weight']" in text for text in ours] == mine([], [True]), (
-        ours
-    )
+    combined, fixed = CombinedOptimizer([model.fused_optimizer, dense]), make("global")
+    with mine(nullcontext(), pytest.raises(ValueError, match=r"fused\.weight'\] step during")):
+        bridge.GradientClippingOptimizer(combined, NORM, param_to_pgs=groups)
+    for clip in (
+        bridge.GradientClippingOptimizer(dense, NORM).step,
+        bridge.GradientClippingOptimizer(dense, "value").step,
+        lambda: bridge.clip_grad_norm_(named.values(), 1.0),
+    ):
+        with pytest.raises(ValueError, match="param_to_pgs"):
+            clip()
+    optimizer = bridge.GradientClippingOptimizer(dense, fixed, param_to_pgs=groups)
+    aside = funclip.clip_by_group({False: fixed, True: None}, lambda name: "fused" in name)
+    clipper = bridge.Clipper(dict(model.named_parameters()), aside, param_to_pgs=groups)
 
     logger, handler = logging.getLogger("funclip"), logging.StreamHandler(log := io.StringIO())
     logger.addHandler(handler)
@@ -122,6 +126,7 @@ def a_sharded_recommender_is_clipped_and_watched():
     for name, (weight, grad) in before.items():
         assert_close(named[name].as_subclass(torch.Tensor), weight - grad / expected, 1e-5, 1e-7)
     optimizer.load_state_dict(optimizer.state_dict())
+    assert_close(clipper(), 1, 1e-5)
 
 
 def a_copy_is_split_over_the_same_groups():

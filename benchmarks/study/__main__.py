@@ -1,12 +1,10 @@
-"""Train every task under every method, and print the tables of docs/choosing.md."""
+"""When is a tuned or a published limit worth leaving a limit of 1 for? See docs/choosing.md."""
 
 import argparse
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
-import matplotlib.pyplot as plt
 import numpy as np
 from scipy import stats
 from tables import print_table
@@ -17,8 +15,13 @@ from study import examples, finetune, incidents, tasks
 
 SEEDS, GRID = np.arange(16), [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, np.inf]
 REAL_SEEDS, REAL_GRID = range(3), [0.1, 0.3, 1.0, 3.0, np.inf]
-PRESETS = {"zclip": funclip.zclip(), "autoclip": funclip.autoclip()}
-METHODS = ["stabilize", "best limit", "no limit", *PRESETS]
+PRESETS = {
+    "zclip": funclip.zclip(),
+    "autoclip": funclip.autoclip(),
+    "adagc": funclip.adagc(),
+    "unit-wise": funclip.adaptive_grad_clip(0.01),
+}
+METHODS = ["best limit", "no limit", *PRESETS]
 
 
 class Result:
@@ -38,11 +41,10 @@ def small(task: tasks.Task) -> Result:
     def run(method: tasks.Method) -> Any:
         return jax.jit(jax.vmap(partial(task.train, method)))(SEEDS)
 
-    limits = sorted({*GRID, *(x * task.scale for x in GRID)})
-    grid = jax.jit(jax.vmap(jax.vmap(fixed, (None, 0)), (0, None)))(np.array(limits), SEEDS)
-    methods: dict[str, Any] = {k: partial(funclip.guard, x) for k, x in PRESETS.items()}
-    losses = {k: run(x) for k, x in {"stabilize": funclip.stabilize, **methods}.items()}
-    return Result(task.name, losses, dict(zip(limits, grid, strict=True)))
+    tried = sorted({*GRID, *(x * task.scale for x in GRID)})
+    grid = jax.jit(jax.vmap(jax.vmap(fixed, (None, 0)), (0, None)))(np.array(tried), SEEDS)
+    losses = {k: run(partial(funclip.guard, x)) for k, x in PRESETS.items()}
+    return Result(task.name, losses, dict(zip(tried, grid, strict=True)))
 
 
 def pretrained(task: finetune.FineTune) -> Result:
@@ -52,7 +54,7 @@ def pretrained(task: finetune.FineTune) -> Result:
     def clipped(clipper: Any) -> list[float]:
         return run(partial(bridge.GradientClippingOptimizer, clipping=clipper, skip_nonfinite=True))
 
-    losses = {"stabilize": run(bridge.stabilize)} | {k: clipped(x) for k, x in PRESETS.items()}
+    losses = {k: clipped(x) for k, x in PRESETS.items()}
     grid = {limit: clipped(funclip.clip_by_global_norm(limit)) for limit in REAL_GRID}
     return Result(task.name, losses, grid)
 
@@ -67,52 +69,40 @@ def estimate(results: list[Result], method: str) -> np.ndarray:
     return np.exp([mean, mean - margin, mean + margin])
 
 
+def cell(ratio: float, low: float, high: float) -> str:
+    """Bold where the method beats a limit of 1 by more than the seeds' noise."""
+    return f"**{ratio:.2f}**" if round(high, 2) < 1 else f"{ratio:.2f}"
+
+
 def report(title: str, results: list[Result], averaged: bool = True) -> None:
     def cells(group: list[Result]) -> dict[str, str]:
-        found = {m: f"{estimate(group, m)[0]:.2f}" for m in METHODS}
-        return found | {"stabilize": "{:.2f} ({:.2f}-{:.2f})".format(*estimate(group, "stabilize"))}
+        return {method: cell(*estimate(group, method)) for method in METHODS}
 
     print(f"\n{title}\n")
     rows = [
-        {"Task": x.name, "Loss at 1": f"{x.baseline:.3g}", **cells([x]), "Best": f"{x.limit:g}"}
+        {"Task": x.name, "Loss at 1": f"{x.baseline:.3g}", "Best": f"{x.limit:g}", **cells([x])}
         for x in results
     ]
     whole = dict.fromkeys(rows[0], "") | {"Task": "**Geometric mean**"} | cells(results)
     print_table([*rows, whole] if averaged else rows)
 
 
-def plot(results: list[Result], path: Path) -> None:
-    figure, ax = plt.subplots(figsize=(9, 6), layout="constrained")
-    for i, method in enumerate(METHODS):
-        ratios = [estimate([x], method)[0] for x in results]
-        style: Any = {"color": "black", "s": 60} if i == 0 else {"s": 25}
-        ax.scatter(ratios, np.arange(len(results)) + 0.15 * (i - 2), marker="o^xsD"[i], **style)
-    figure.legend(METHODS, loc="outside lower center", ncols=len(METHODS))
-    ax.axvline(1, color="gray", zorder=0)
-    ax.set(xscale="log", xlabel="loss, over that under a limit of 1")
-    ax.set(title="The tasks set aside", ylim=(len(results) - 0.5, -0.5))
-    ax.set_xticks([0.5, 1, 2, 5, 10, 20, 50], ["0.5", "1", "2", "5", "10", "20", "50"])
-    ax.set_yticks(range(len(results)), [x.name for x in results])
-    ax.hlines(np.arange(len(results)) + 0.5, 0, 1, "0.9", transform=ax.get_yaxis_transform())
-    figure.savefig(path, dpi=100)
-
-
-def for_design() -> None:
-    results = [*map(small, tasks.FOR_DESIGN), *map(pretrained, finetune.FOR_DESIGN)]
-    report("Used for the design", results)
+def limits() -> None:
+    every = sorted([*tasks.FOR_DESIGN, *tasks.SET_ASIDE], key=lambda task: task.name)
+    games = [task for task in every if isinstance(task.problem, tasks.Game)]
+    report("Supervised", [small(task) for task in every if task not in games])
+    report("Sparse rewards", list(map(small, games)))
     report("Losses of other sizes", list(map(small, tasks.OTHER_SCALES)), averaged=False)
 
 
-def set_aside() -> None:
-    results = [*map(small, tasks.SET_ASIDE), *map(pretrained, finetune.SET_ASIDE)]
-    report("Set aside", results)
-    plot(results, Path(__file__).parents[2] / "docs" / "study.png")
+def limits_on_pretrained_models() -> None:
+    report("Pretrained models", list(map(pretrained, [*finetune.FOR_DESIGN, *finetune.SET_ASIDE])))
 
 
 if __name__ == "__main__":
     parts = {
-        "design": for_design,
-        "set-aside": set_aside,
+        "limits": limits,
+        "pretrained": limits_on_pretrained_models,
         "incidents": incidents.trial,
         "examples": examples.trial,
     }

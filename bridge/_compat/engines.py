@@ -1,5 +1,6 @@
-"""Training engines whose gradients never reach `.grad` whole, and so can't be clipped here."""
+"""The training engines and trainers around an optimizer. Only the call stack shows most."""
 
+import math
 import traceback
 from typing import Any
 
@@ -18,7 +19,45 @@ def check_not_hiding(optimizer: Any) -> None:
 
 
 def check_not_under_zero() -> None:
-    """ZeRO gives an optimizer unmarked slices of the weights. Only the call stack shows that."""
+    """ZeRO gives an optimizer unmarked slices of the weights."""
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     if any(str(module).startswith(_ZERO) for module in modules):
         raise RuntimeError(f"DeepSpeed {HIDDEN}")
+
+
+def check_no_trainer_clips() -> None:
+    if trainer := calling("Trainer", "transformers"):
+        check_max_grad_norm(trainer.args.max_grad_norm)
+    if trainer := calling("Trainer", "lightning", "pytorch_lightning"):
+        check_gradient_clip_val(trainer.gradient_clip_val)
+
+
+def check_max_grad_norm(limit: float | None) -> None:
+    if 0 < (limit or 0) < math.inf:
+        raise ValueError(
+            f"max_grad_norm is {limit}, so the Trainer would clip first, and hide every spike. "
+            "Pass max_grad_norm=0 to TrainingArguments."
+        )
+
+
+def check_gradient_clip_val(limit: float | None) -> None:
+    if limit:
+        raise ValueError("gradient_clip_val is set, so Lightning would clip too. Unset it.")
+
+
+def tell_accelerate_of_overflow() -> None:
+    """It takes a scaler's call of `step` for a step that was taken, and moves the schedule."""
+    if optimizer := calling("AcceleratedOptimizer", "accelerate"):
+        optimizer._accelerate_step_called = False
+
+
+def calling(name: str, *packages: str) -> Any:
+    """The nearest object on the call stack that is of the class `name` from one of `packages`."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_varnames[:1] != ("self",):
+            continue
+        caller = frame.f_locals.get("self")
+        for cls in type(caller).__mro__:
+            if cls.__name__ == name and cls.__module__.partition(".")[0] in packages:
+                return caller
+    return None

@@ -32,8 +32,7 @@ def current_scaling(wrapper: Any, inner: list[Any]) -> Scaling:
     The scaler may have been given a proxy of the `wrapper`. It also tracks each object by itself,
     and so can't know that the `inner` ones were unscaled.
     """
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    call = next((x.f_locals for x in frames if x.f_code is GradScaler.step.__code__), {})
+    call = _scaler_call()
     given = wrapper if "found_inf" in vars(wrapper) else call.get("optimizer")
     if hasattr(type(given), "_step_supports_amp_scaling") and not isinstance(given, type(wrapper)):
         return Scaling()  # an optimizer around ours, whose own job it is to unscale
@@ -48,3 +47,21 @@ def current_scaling(wrapper: Any, inner: list[Any]) -> Scaling:
         )
     scale = None if scale is None or any(unscaled) else scale.reshape(()).clone()
     return Scaling(scale, torch.as_tensor(found_inf))  # a plain 0 if there are no gradients
+
+
+def tell_scaler(norm: Tensor) -> None:
+    """Make it back off if the norm overflowed. By itself it sees only this rank's gradients."""
+    if call := _scaler_call():
+        state = call["self"]._per_optimizer_states[id(call["optimizer"])]
+        state["found_inf_per_device"]["norm"] = norm.isfinite().logical_not().float()
+
+
+def is_stepped_on_overflow(optimizer: object) -> bool:
+    """Whether a scaler leaves the skipping to it, as to torch's fused optimizers."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def _scaler_call() -> dict[str, Any]:
+    """The arguments of the `GradScaler.step` that is running, if one is."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next((x.f_locals for x in frames if x.f_code is GradScaler.step.__code__), {})

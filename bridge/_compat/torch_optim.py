@@ -47,6 +47,10 @@ def is_updated_in_backward(parameter: object) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
 
 
+def post_accumulate_hooks(parameter: Any) -> list[Callable[..., None]]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
 def _may_read(function: Any, name: str) -> bool:
     operands = (x.argval for x in dis.get_instructions(inspect.unwrap(function)))
     return any(name in x if isinstance(x, tuple) else x in (name, "locals") for x in operands)

@@ -22,13 +22,15 @@ def has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or type(tensor) is FakeTensor)
 
 
-def version(tensor: Tensor) -> tuple[int, int]:
-    """Changes when the tensor is replaced, or written other than through `.data`."""
-    return tensor.data_ptr(), tensor._version
+def persistent_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own that are in its `state_dict`, or will be once they are set."""
+    caches = getattr(module, "_non_persistent_buffers_set", ())
+    return {name: x for name, x in module._buffers.items() if name not in caches}
 
 
-def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
-    return buffer not in getattr(module, "_non_persistent_buffers_set", ())
+def is_left_out_of_ddp(parameter: Tensor) -> bool:
+    """Ranks then have different gradients for it, as for torchrec's sharded tables."""
+    return getattr(parameter, "_ddp_ignored", False)
 
 
 def is_fsdp1(parameter: Tensor) -> bool:

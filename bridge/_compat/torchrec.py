@@ -18,6 +18,11 @@ def is_fused_table(optimizer: object) -> bool:
     return isinstance(optimizer, fused)
 
 
+def fused_tables(optimizer: object) -> list[Any]:
+    """The parameters that a keyed optimizer updates during the backward pass."""
+    return [p for x in keyed_parts(optimizer) if is_fused_table(x) for p in x.params.values()]
+
+
 def keyed_parts(optimizer: Any) -> Iterator[Any]:
     """The innermost of its optimizers, through its containers and wrappers."""
     if not is_keyed(optimizer):

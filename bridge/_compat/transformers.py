@@ -1,21 +1,10 @@
-"""A Trainer's callbacks aren't given the Trainer, each loss, or a say in what it logs and saves."""
+"""A Trainer's callbacks aren't given each loss, or a say in what it logs and saves."""
 
-import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from transformers import Trainer
-
 GRAD_NORM = "_get_grad_norm"  # the method in which the Trainer measures the gradients itself
-
-
-def running_trainer() -> Any:
-    for frame, _ in traceback.walk_stack(None):
-        is_method = frame.f_code.co_varnames[:1] == ("self",)
-        if is_method and isinstance(trainer := frame.f_locals.get("self"), Trainer):
-            return trainer
-    raise RuntimeError("This callback needs a transformers.Trainer to call it.")
 
 
 class _Patch(partial):

@@ -1,10 +1,12 @@
 """What callers may pass as parameters."""
 
+import inspect
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 Tensors = Tensor | Iterable[Tensor]
@@ -23,13 +25,25 @@ def as_list(name: str, tensors: object, stacklevel: int) -> list:
         return [tensors]
     if isinstance(tensors, str) or not isinstance(tensors, Iterable):
         raise _not_tensors(name, tensors)
+    may_be_spent = isinstance(tensors, Iterator) and not _is_unread(tensors)
     items = list(tensors)
-    if not items and isinstance(tensors, Iterator):
+    if not items and may_be_spent:
+        raise ValueError(
+            f"`{name}` is an iterator with nothing left in it, so nothing would be clipped. Was it "
+            "given to the optimizer first? Call model.parameters() again, or keep a list."
+        )
+    if not items and isinstance(tensors, Iterator):  # as torch does
         warnings.warn(
             f"`{name}` is an empty generator, no gradient clipping will occur.",
             stacklevel=stacklevel + 1,
         )
     return items
+
+
+def _is_unread(iterator: Iterator[object]) -> bool:
+    if torch.compiler.is_compiling() or not inspect.isgenerator(iterator):
+        return False
+    return inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED
 
 
 def distinct(name: str, tensors: list) -> list[Tensor]:
@@ -40,15 +54,14 @@ def distinct(name: str, tensors: list) -> list[Tensor]:
     return list({id(t): t for t in tensors}.values())
 
 
-def parameter_list(parameters: list, stacklevel: int) -> list[Tensor]:
+def parameter_list(parameters: list) -> list[Tensor]:
     found = distinct("parameters", parameters)
     if found and not any(
         isinstance(p, nn.Parameter) or p.requires_grad or p.grad is not None for p in found
     ):
-        warnings.warn(
-            "None of `parameters` has or requires a gradient, so nothing is clipped. Pass the "
-            "parameters, not their gradients.",
-            stacklevel=stacklevel + 1,
+        raise ValueError(
+            "None of `parameters` has or requires a gradient, so nothing would be clipped. Pass "
+            "the parameters, not their gradients."
         )
     return found
 

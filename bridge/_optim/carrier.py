@@ -12,6 +12,7 @@ import torch
 
 from funclip.bridge._compat.torchrec import is_fused_table, keyed_parts
 from funclip.bridge._state.checkpoint import from_bytes, to_bytes
+from funclip.bridge._step.binding import Binding
 
 KEY = "funclip"
 
@@ -55,8 +56,8 @@ def _bare(saved: Mapping[str, Any]) -> dict[str, Any]:
 class KeyedEntry:
     """Our entry in a torchrec optimizer's state, under a parameter of no values."""
 
-    def __init__(self, binding: Any, optimizer: Any) -> None:
-        self.binding = binding  # a function that gives it
+    def __init__(self, binding: Binding, optimizer: Any) -> None:
+        self.binding = binding
         parts = list(keyed_parts(optimizer))
         # Ranks have different tables, but the same dense parameters, and so the same name here.
         self.host = min(parts, key=lambda part: (is_fused_table(part), not part.params))
@@ -68,10 +69,10 @@ class KeyedEntry:
         self.host.state[self.parameter] = {KEY: self}
 
     def state_dict(self) -> bytes:
-        return to_bytes(self.binding().state_dict())
+        return to_bytes(self.binding.state_dict())
 
     def load_state_dict(self, packed: bytes) -> None:
-        self.binding().prepare_load(from_bytes(packed))()
+        self.binding.prepare_load(from_bytes(packed))()
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

@@ -1,12 +1,13 @@
-"""Optimizers that can't be wrapped, and parameters that escape a wrapper."""
+"""Optimizers whose steps would get past the clipping."""
 
-import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
 from funclip.bridge._compat.engines import check_not_hiding
-from funclip.bridge._compat.torch_optim import is_updated_in_backward
-from funclip.bridge._compat.torchrec import is_fused_table, keyed_parts
-from funclip.bridge._grads.parameters import parameters_by_name
 
 
 def check_wrappable(optimizer: Any) -> None:
@@ -18,17 +19,45 @@ def check_wrappable(optimizer: Any) -> None:
     check_not_hiding(optimizer)
 
 
-def warn_of_updates_in_backward(optimizer: Any) -> None:
-    """torchrec's fused tables are updated during the backward pass, and keep no gradient."""
-    fused = {id(p) for x in keyed_parts(optimizer) if is_fused_table(x) for p in x.params.values()}
-    names = [name for name, p in optimizer.params.items() if id(p) in fused] if fused else []
-    names += [
-        name for name, p in parameters_by_name(optimizer).items() if is_updated_in_backward(p)
-    ]
-    if names := list(dict.fromkeys(names)):
-        warnings.warn(
-            f"The tables {names} are updated during the backward pass, by a fused optimizer, so "
-            "they are not measured, clipped or skipped here. Set gradient_clipping in their "
-            "fused_params, or shard them with the dense kernel.",
-            stacklevel=3,
-        )
+def is_from_torch(optimizer: object) -> bool:
+    """A subclass is not: it may step in another way."""
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def is_other_step(name: str) -> bool:
+    """Whether a method is such as `first_step` of a sharpness-aware optimizer."""
+    return name.endswith("_step") and not name.startswith(("_", "get_", "set_"))
+
+
+class KeepsGradients(TorchFunctionMode):
+    """Refuses a new `.grad` inside an optimizer's step, before that gets to the weights."""
+
+    _is_paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        sets_gradient = function == Tensor.grad.__set__  # type: ignore[union-attr]
+        if sets_gradient and not self._is_paused and _replaces(*args):
+            raise RuntimeError(
+                "The optimizer replaces gradients inside its `step`, after they were clipped. If "
+                "it makes them there, wrap the optimizer that it calls instead."
+            )
+        return function(*args, **kwargs or {})
+
+
+def _replaces(parameter: Tensor, grad: Tensor | None) -> bool:
+    """To clear a gradient, or to fill in zeros for a missing one, is harmless."""
+    return grad is not None and grad is not parameter.grad and bool(grad.any())

@@ -1,7 +1,7 @@
 """An optimizer that stands in for another."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from funclip.bridge._compat.torch_amp import SCALER_ATTRIBUTES
 from funclip.bridge._compat.torch_optim import run_hooks
 from funclip.bridge._compat.torchrec import is_keyed, keyed_class
+from funclip.bridge._optim.checks import is_other_step
 
 
 def _shared(name: str) -> Any:
@@ -43,20 +44,24 @@ def _blank(cls: Any, keyed: bool) -> Any:
     return object.__new__(_keyed(cls) if keyed else cls)
 
 
+def _refuse(name: str, *_: object, **__: object) -> None:
+    raise RuntimeError(
+        f"{name} would step without clipping. Call step(closure) on the wrapper, or wrap the "
+        "optimizer that this one calls."
+    )
+
+
 class OptimizerWrapper(torch.optim.Optimizer):
     """Shares the inner optimizer's groups, state and attributes, and has hooks of its own."""
 
     _optimizer: Any
-    _arguments: set[int | str]  # the positions and keywords that the caller gave
     param_groups, state = _shared("param_groups"), _shared("state")
     defaults: Any = property(
         lambda self: getattr(self._optimizer, "defaults", {}), _shared("defaults").fset
     )
 
     def __new__(cls, optimizer: object = None, *args: Any, **kwargs: Any) -> Self:
-        self = _blank(cls, is_keyed(optimizer))
-        self._arguments = {*range(1, len(args) + 1), *kwargs}
-        return self
+        return _blank(cls, is_keyed(optimizer))
 
     def __init__(self, optimizer: Any) -> None:
         # Unlike __init__, this sets up the hooks without making groups and state anew.
@@ -65,7 +70,8 @@ class OptimizerWrapper(torch.optim.Optimizer):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self._optimizer, name)
+        attribute = getattr(self._optimizer, name)
+        return partial(_refuse, name) if callable(attribute) and is_other_step(name) else attribute
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Schedulers set `step` on us, and a scaler the other two.

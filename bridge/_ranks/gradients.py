@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funclip._base.order import ABSENT, MAXIMUM, Order
-from funclip.bridge._compat.torch_tensors import is_fsdp1
+from funclip.bridge._compat.torch_optim import is_updated_in_backward
+from funclip.bridge._compat.torch_tensors import is_fsdp1, is_left_out_of_ddp
 from funclip.bridge._grads.gradients import Gradients, has_float64, is_dtensor
 from funclip.bridge._ranks.collectives import all_gather, gather_objects
 from funclip.bridge._ranks.dtensor import MeshGradients
@@ -75,6 +76,13 @@ class DistributedGradients(Gradients):
                     "These are FSDP1 shards, whose norm would cover this rank alone. Pass "
                     "param_to_pgs={p: [model.process_group] for p in model.parameters()} (an empty "
                     "list under NO_SHARD), or use fully_shard."
+                )
+            elif shards is None and _differs_by_rank(parameter):
+                self.fault = (
+                    f"DDP leaves out a parameter of shape {tuple(parameter.shape)}, as it does "
+                    "torchrec's sharded dense tables, so each rank would have a norm of its own. "
+                    "On every rank, list each such parameter in param_to_pgs, with the group that "
+                    "it is split over: {p: [dist.group.WORLD] for p in tables}."
                 )
             self.plain[shards or ()].append(slot)
         self.meshes = [
@@ -202,6 +210,12 @@ class DistributedGradients(Gradients):
         ]
         sums = {i: x for i, x in enumerate(values) if x is not None and x is not self.local[i]}
         return sums, sections
+
+
+def _differs_by_rank(parameter: Tensor) -> bool:
+    if not is_left_out_of_ddp(parameter) or dist.get_world_size() == 1:
+        return False
+    return parameter.requires_grad and not is_updated_in_backward(parameter)
 
 
 def _total(norms: Tensor, order: Order) -> Tensor:

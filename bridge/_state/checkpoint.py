@@ -17,23 +17,33 @@ from funclip.bridge._grads.parameters import without_wrappers
 from funclip.bridge._xla.calls import running_on, to_jax, to_torch
 from funclip.bridge._xla.routes import HOST
 
-_KEYS = {1: {"format", "state"}, 2: {"format", "state", "name_ids"}}
+_KEYS = {
+    1: {"format", "state"},
+    2: {"format", "state", "name_ids"},
+    4: {"format", "state", "name_ids", "norm_type"},
+}
+_NORM_HISTORIES = "rule_state", "clip_state/rule_state", "skip_state/skip_rule_state"
 _ADVICE = "To keep what fits and start the rest anew, pass restart_on_mismatch=True."
 
 
-def save(state: PyTree, device: torch.device, names: Sequence[str] | None = None) -> dict[str, Any]:
+def save(
+    state: PyTree, device: torch.device, norm_type: float, names: Sequence[str] | None = None
+) -> dict[str, Any]:
     """`names` are those of the leaves, if the state has entries for each and they have names."""
     with running_on(device, float64=True):
         named = _named(state)
         tensors = to_torch(list(map(_raw, named.values())), device)
-    saved = {"format": 1, "state": dict(zip(named, tensors, strict=True))}
-    return saved if names is None else {**saved, "format": 2, "name_ids": _ids(names)}
+    fields = dict(zip(named, tensors, strict=True))
+    saved = {"state": fields, "name_ids": _ids(names or []), "norm_type": norm_type}
+    number = 4 if _histories_of_norms(fields) else 1 if names is None else 2
+    return {"format": number} | {key: x for key, x in saved.items() if key in _KEYS[number]}
 
 
 def load(
     saved: Any,
     like: PyTree,
     device: torch.device,
+    norm_type: float,
     float64: bool,
     restart: bool,
     names: Sequence[str] | None,
@@ -48,7 +58,7 @@ def load(
             for which of the names.
     """
     _check_form(saved)
-    tensors, wanted = dict(saved["state"]), save(like, device)["state"]
+    tensors, wanted = dict(saved["state"]), save(like, device, norm_type)["state"]
     faults: dict[str, str] = {}
     if odd := set(tensors) ^ set(wanted):
         faults |= dict.fromkeys(
@@ -56,6 +66,12 @@ def load(
             f"The state is of another clipper: it lacks {sorted(odd & set(wanted))} and has "
             f"{sorted(odd & set(tensors))} besides.",
         )
+    if saved.get("norm_type", norm_type) != norm_type:
+        faults |= dict.fromkeys(
+            _histories_of_norms(wanted),
+            f"The state's history is of norms of norm_type {saved['norm_type']}, not {norm_type}.",
+        )
+    has_names = len(saved.get("name_ids", ())) > 0
     for name in (name for name in wanted if name in tensors):
         model = wanted[name]
         fitting = [model, model.double()] if float64 and model.dtype == torch.float32 else [model]
@@ -64,7 +80,7 @@ def load(
                 f"The state doesn't fit: {name!r} is {_describe(tensors[name])}, where this "
                 f"clipper has {_describe(model)}."
             )
-        elif names and "name_ids" in saved and model.ndim and (parts := _parts(name, by_leaf)):
+        elif names and has_names and model.ndim and (parts := _parts(name, by_leaf)):
             if (order := _order(saved["name_ids"].tolist(), names)) is None:
                 faults[_field(name)] = "The state's entries are for parameters of other names."
             elif model.shape[-1] == len(parts):
@@ -108,6 +124,14 @@ def _check_form(saved: Any) -> None:
         raise ValueError('The state is damaged: "state" must be a dict of tensors by name.')
     if not (_is_readable(ids) and ids.ndim == 1):
         raise ValueError('The state is damaged: "name_ids" must be a vector.')
+    if not isinstance(saved.get("norm_type", 2.0), int | float):
+        raise ValueError('The state is damaged: "norm_type" must be a number.')
+
+
+def _histories_of_norms(tensors: Mapping[str, Tensor]) -> set[str]:
+    """Their fields. A schedule has only a count."""
+    floats = [name for name, x in tensors.items() if x.is_floating_point()]
+    return {_field(name) for name in floats if name.startswith(_NORM_HISTORIES)}
 
 
 def _is_readable(value: object) -> TypeGuard[Tensor]:

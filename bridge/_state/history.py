@@ -36,14 +36,16 @@ class History:
     is_general: bool
     can_skip: bool
     by_part: Mapping[str, Sequence[int]]
+    norm_type: float
     device: torch.device
     float64: bool
     step: int | None = None  # a copy of the state's count, which the host has without waiting
+    longest_streak: int = 0  # no more steps than this can have been skipped in a row
 
     def put(self, state: State, inner: PyTree) -> None:
         with running_on(self.device, float64=True) as place:
             self.state, self.inner = jax.device_put((state, inner), place)
-        self.step = None
+        self.step, self.longest_streak = None, int(self.read(state.skip_state.skipped_streak))  # type: ignore[union-attr]
 
     def read(self, tree: PyTree) -> PyTree:
         with running_on(self.device, self.float64):
@@ -82,14 +84,17 @@ class History:
             )
 
     def save(self, names: Sequence[str] | None) -> dict[str, Any]:
-        return checkpoint.save(self._saved_form(), self.device, names if self.by_part else None)
+        names = names if self.by_part else None
+        return checkpoint.save(self._saved_form(), self.device, self.norm_type, names)
 
     def prepare_load(
         self, saved: object, names: Sequence[str] | None, float64: bool, restart: bool
     ) -> Callable[[], None]:
         """Check a saved state, and return the function that puts it in place."""
         like, state, inner = self._saved_form(), self.state, None
-        found = checkpoint.load(saved, like, self.device, float64, restart, names, self.by_part)
+        found = checkpoint.load(
+            saved, like, self.device, self.norm_type, float64, restart, names, self.by_part
+        )
         if self.can_skip:
             state, found = state._replace(**found), found["clip_state"]
         if self.is_general:

@@ -1,6 +1,5 @@
 """A transformation, its history, and the parameters that it follows."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -16,9 +15,11 @@ from torch import Tensor, nn
 from funclip._base.states import AnyGuardState, states_of
 from funclip._observe.blame import leaf_norms, streak_error
 from funclip._observe.incidents import Incident
+from funclip._observe.pinned import PinnedNorms
 from funclip._steps.policy import State
 from funclip._transforms.clipper import Transformation
 from funclip._transforms.fixed import clip_by_global_norm
+from funclip._transforms.groups import GroupRecipe
 from funclip._transforms.units import Units
 from funclip.bridge._grads.gradients import Gradients, has_float64, home_device
 from funclip.bridge._grads.parameters import parameters_by_id, parameters_by_name
@@ -31,12 +32,14 @@ from funclip.bridge._state.parts import entries_for_parts, find_parts, new_names
 from funclip.bridge._step.buffers import Buffers
 from funclip.bridge._step.elementwise import Elementwise
 from funclip.bridge._step.general import General
-from funclip.bridge._step.preview import is_like_sgd
+from funclip.bridge._step.in_backward import InBackward
 from funclip.bridge._step.report import holding_nan
 from funclip.bridge._step.settings import Settings
 from funclip.bridge._step.step import Decider, total_norm
 from funclip.bridge._step.watch import Watch
 from funclip.bridge._xla.calls import running_on
+
+_SGD_SETTINGS = {"momentum", "dampening", "nesterov"}  # trainers and torchrec hide the class
 
 
 class Binding:
@@ -79,10 +82,9 @@ class Binding:
         float64 = recipe.float64 or has_float64([parameters[i] for i in self.parts.slots])
         inner = self.general and self.general.init(parameters, float64)
         if states_of(AnyGuardState, inner):
-            warnings.warn(
-                "A guard here can only zero the gradients, and the optimizer still steps. To skip, "
-                "give its clipper to GradientClippingOptimizer, with skip_nonfinite or skip_above.",
-                stacklevel=3,
+            raise ValueError(
+                "funclip.guard and funclip.stabilize wrap an optax optimizer, and can't stop one "
+                "of torch's. Use bridge.stabilize(optimizer), or give the guard's clipper alone."
             )
 
         def init() -> State:
@@ -93,12 +95,26 @@ class Binding:
             state = jax.device_put(jax.jit(init)(), place)
         by_part = entries_for_parts(recipe, labels)
         self.history = History(
-            state, inner, bool(self.general), settings.can_skip, by_part, device, float64
+            state,
+            inner,
+            bool(self.general),
+            settings.can_skip,
+            by_part,
+            self.policy.order.p,
+            device,
+            float64,
         )
         self._fresh = state, inner
         self.watch = Watch() if settings.incidents else None
         self.buffers: Buffers | None = None
-        self.has_stepped, self.may_move_in, self.is_old_run = False, True, False
+        self.has_stepped, self.pinned = False, PinnedNorms()
+        self.has_aside = isinstance(recipe, GroupRecipe) and bool(recipe.aside)
+        self.warns_of_skips = settings.warns_of_skips
+        self.in_backward = None
+        if settings.measures or settings.skip_rule is not None:
+            self.in_backward = InBackward(
+                {self.names[i]: parameters[i] for i in self.parts.slots}, owner
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         saved = checkpoint.to_bytes(self.state_dict())  # plain pickle can't load a uint32 tensor
@@ -132,7 +148,7 @@ class Binding:
         if names and new.general and self.general:  # its state has the keys that it began with
             keys = dict(zip(names, self.general.names, strict=True))
             new.general.names = [keys[name] for name in new.names]
-        new.is_old_run, new.watch, new.buffers = self.is_old_run, self.watch, self.buffers
+        new.watch, new.buffers = self.watch, self.buffers
         self.__dict__ = new.__dict__
 
     def agreed_plan(self, parameters: list[Tensor]) -> Plan:
@@ -169,7 +185,7 @@ class Binding:
 
     def is_sgd(self) -> bool:
         groups = getattr(self.owner, "param_groups", ())
-        return bool(groups) and all(map(is_like_sgd, groups))
+        return bool(groups) and all(x.keys() >= _SGD_SETTINGS for x in groups)
 
     def metrics(self) -> dict[str, Tensor]:
         found = self.history.metrics()
@@ -212,15 +228,11 @@ class Binding:
 
     def prepare_load(self, saved: object) -> Callable[[], None]:
         float64 = has_float64(self.follow()) or self.history.float64  # it may have been converted
-        self.may_move_in, restart = True, self.settings.restart_on_mismatch
+        restart = self.settings.restart_on_mismatch
         return self.history.prepare_load(saved, self._saved_names(self.names), float64, restart)
 
     def forget(self) -> None:
         self.history.put(*self._fresh)
-
-    def expect_old_run(self) -> None:
-        """The optimizer has loaded a checkpoint that has nothing of ours."""
-        self.is_old_run = self.may_move_in = True
 
     def part_names(self, names: Sequence[str] | None = None) -> list[str]:
         """Of every pipeline stage."""

@@ -7,11 +7,16 @@ import cloudpickle
 import optax
 
 from funclip._base.checks import check_size
+from funclip._base.trees import PyTree
 from funclip._observe.log_lines import log_interval
 from funclip._steps.limits import Limit, Rule
 from funclip._steps.policy import skip_rules
+from funclip._transforms.fixed import clip_by_global_norm
+from funclip._transforms.stabilize import keeping_recent_norms
 from funclip.bridge._ranks.groups import Groups
+from funclip.bridge._step.step import TORCH_EPS
 
+MAX_SKIPS = 100
 _FUNCTIONS = "transformation", "skip_rule", "loss_rule"
 
 
@@ -25,7 +30,8 @@ class Settings:
     skip_rule: Rule | None = None
     loss_rule: Rule | None = None
     max_skips: int | None = None
-    measures: bool = True
+    measures: bool = True  # whether the norm is wanted for more than a verdict
+    warns_of_skips: bool = False  # for a user who asked for neither skipping nor incidents
     incidents: bool = False
     can_skip: bool = False  # whether an optimizer's step follows, which a verdict can stop
 
@@ -43,9 +49,9 @@ class Settings:
     ) -> Self:
         if max_skips is not None:
             check_size("max_consecutive_skips", max_skips, 1)
-        skips = nonfinite or any(x is not None for x in (above, loss_above, max_skips))
-        rules = skip_rules(above, loss_above) if skips else {}
-        return replace(self, **rules, max_skips=max_skips, can_skip=True)
+        if not nonfinite and above is None and loss_above is None:
+            return replace(self, can_skip=True)  # a scaler still may
+        return replace(self, **skip_rules(above, loss_above), max_skips=max_skips, can_skip=True)
 
     @property
     def raising(self) -> int:
@@ -57,5 +63,16 @@ class Settings:
         return vars(self) | {name: cloudpickle.dumps(getattr(self, name)) for name in _FUNCTIONS}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state.setdefault("can_skip", state.pop("steps", False))  # its name in version 0.2
         vars(self).update(state | {name: cloudpickle.loads(state[name]) for name in _FUNCTIONS})
+
+
+def stabilizing_clipper(
+    max_norm: Limit, layer_axes: PyTree, track_leaves: bool, float64: bool
+) -> optax.GradientTransformation:
+    return clip_by_global_norm(
+        keeping_recent_norms(max_norm),
+        eps=TORCH_EPS,
+        layer_axes=layer_axes,
+        track_leaves=track_leaves,
+        float64=float64,
+    )

@@ -20,7 +20,6 @@ from funclip._steps.limits import Factor, TrustedRule
 from funclip._steps.policy import Policy, State
 from funclip._transforms.clipper import Recipe
 from funclip.bridge._grads.gradients import Gradients
-from funclip.bridge._step.preview import rule_arguments
 from funclip.bridge._step.report import blame
 from funclip.bridge._xla.calls import Vector, call_on_vectors
 
@@ -36,7 +35,6 @@ class Verdict(NamedTuple):
     clip_scale: Any
     skipped: Any
     bad_limit: Any
-    bad_update: Any
 
 
 class Step:
@@ -117,13 +115,15 @@ class Decider:
     def _decide(self, given: dict[str, Array], state: State | None) -> tuple[Array, State | None]:
         dtype = given["norms"].dtype
         norms = as_norms(given["norms"], self.policy.order, self.groups)
+        if "aside" in given:
+            norms = norms.with_aside(jnp.isfinite(given["aside"]).all())
         old = state or State(self.recipe.init_parts([], [], dtype))
         extra = {name: given[name].reshape(()) for name in given.keys() & {"limit", "value"}}
         decision, new = decide(
             self.policy,
             norms,
             old._replace(loss_scale=given.get("scale")),
-            extra | rule_arguments(given),
+            extra,
             overflowed=given["found_inf"].any() if "found_inf" in given else None,
             already_unscaled=True,
         )

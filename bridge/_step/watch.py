@@ -20,6 +20,7 @@ class _Sent(NamedTuple):
     number: int
     names: Sequence[str]
     is_sgd: bool
+    keeps_buffers: bool
 
 
 class Watch:
@@ -27,7 +28,9 @@ class Watch:
         self.is_scaled = False  # by a loss scaler
         self._detector, self._sent = Detector(prefix=prefix), deque[_Sent]()
 
-    def add(self, step: Step, number: int, names: Sequence[str], is_sgd: bool) -> None:
+    def add(
+        self, step: Step, number: int, names: Sequence[str], is_sgd: bool, keeps_buffers: bool
+    ) -> None:
         norms, arrival = step.norms[0, : len(names)], None
         if step.is_read:
             values: Any = np.concatenate([step.verdict, norms.numpy(force=True)])
@@ -36,12 +39,12 @@ class Watch:
             values = torch.cat([torch.as_tensor(step.head), norms]).to("cpu", non_blocking=True)
             arrival = streams.Event()
             arrival.record(streams.current_stream(device))
-        self._sent.append(_Sent(values, arrival, number, names, is_sgd))
+        self._sent.append(_Sent(values, arrival, number, names, is_sgd, keeps_buffers))
 
     def look(self, lag: int = _LAG) -> None:
         """Read what has arrived. Rank 0 warns for all."""
         while self._sent and (len(self._sent) > lag or self._sent[-1].arrival is None):
-            values, arrival, number, names, is_sgd = self._sent.popleft()
+            values, arrival, number, names, is_sgd, keeps_buffers = self._sent.popleft()
             if arrival is not None:
                 arrival.synchronize()
             head, norms = np.split(np.asarray(values), [len(Verdict._fields)])
@@ -53,6 +56,7 @@ class Watch:
                 skipped=bool(verdict.skipped),
                 is_scaled=self.is_scaled,
                 step_scale=verdict.clip_scale if is_sgd else 1,
+                keeps_buffers=keeps_buffers,
                 names=names,
                 norms=np.maximum(norms, 0),  # a part with no gradient is negative
             )

@@ -17,18 +17,3 @@ def bind(equation: Any, inputs: Sequence[Any]) -> list[Any]:
     with equation.ctx.manager, source_info_util.user_context(source.traceback, name_stack=scope):
         made = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return made if primitive.multiple_results else [made]
-
-
-def evaluate_only(closed: Any, wanted: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    """Some variables of a jaxpr. What they don't need isn't run, so it logs nothing either."""
-    program, equations, needed = closed.jaxpr, [], set(map(id, wanted))
-    for equation in reversed(program.eqns):
-        if not needed.isdisjoint(map(id, equation.outvars)):
-            needed.update(map(id, equation.invars))
-            equations.append(equation)
-    given = zip([*program.constvars, *program.invars], [*closed.consts, *inputs], strict=True)
-    values = dict(given)
-    for equation in reversed(equations):
-        made = bind(equation, [read(values, var) for var in equation.invars])
-        values.update(zip(equation.outvars, made, strict=True))
-    return [read(values, var) for var in wanted]

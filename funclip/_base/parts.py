@@ -26,6 +26,10 @@ class Norms(NamedTuple):
     def rescale(self, order: Order, factor: Array) -> "Norms":
         return jax.tree.map(lambda norm: order.rescale(norm, factor.astype(norm.dtype)), self)
 
+    def with_aside(self, is_finite: Array) -> "Norms":
+        """Gradients that are set aside count in no norm, but a NaN or inf in them spoils it."""
+        return self._replace(total=jnp.where(is_finite, self.total, jnp.nan))
+
 
 class Grouping(Protocol):
     """Limits, factors and the state of a rule all take the shape of `group_norms`."""

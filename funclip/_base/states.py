@@ -9,6 +9,8 @@ from jax.tree_util import KeyPath
 
 from funclip._base.trees import PyTree
 
+RECENT_NORMS = 32  # in the window of `stabilize`
+
 
 class ClipState(NamedTuple):
     """The state of every clipper. Norms are float32, or float64 where the gradients are.
@@ -129,6 +131,13 @@ class NormWindow(NamedTuple):
         return type(self)(recent, jnp.where(self.cursor + 1 < 2 * size, self.cursor + 1, size))
 
 
+class WindowAndLimit(NamedTuple):
+    """The `rule_state` of `stabilize` for a schedule or rule. For a number, the window alone is."""
+
+    window_state: NormWindow
+    limit_state: PyTree
+
+
 class ZClipState(NamedTuple):
     norm_mean: Array
     norm_deviation: Array  # the root of the variance, which itself could overflow
@@ -143,6 +152,16 @@ class AdaGCState(NamedTuple):
 
 def groups_of(state: ClipState) -> dict[str, ClipState]:
     return state.rule_state.by_label if isinstance(state.rule_state, GroupStates) else {}
+
+
+def recent_norms_of(rule_state: PyTree) -> NormWindow | None:
+    """The window of `stabilize`, if this is its state. Under `vmap`, axes of runs lead."""
+    if isinstance(rule_state, WindowAndLimit):
+        return rule_state.window_state
+    if not isinstance(rule_state, NormWindow):
+        return None
+    shape_of_one_run = jnp.shape(rule_state.recent_norms)[jnp.ndim(rule_state.cursor) :]
+    return rule_state if shape_of_one_run == (RECENT_NORMS,) else None
 
 
 def states_of(kind: Any, opt_state: PyTree) -> dict[KeyPath, Any]:

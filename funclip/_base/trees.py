@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.tree_util import DictKey, GetAttrKey, KeyPath, SequenceKey
 
@@ -74,6 +75,11 @@ def check_gradients(tree: PyTree, counts: Callable[[KeyPath], bool] = lambda _: 
                 f"{leaf_name(path)!r} is {getattr(x, 'dtype', type(x).__name__)}."
             )
     return tree
+
+
+def trained(tree: PyTree) -> PyTree:
+    """Of weights or updates, those that the gradients are of."""
+    return tree.fast if isinstance(tree, optax.LookaheadParams) else tree
 
 
 def is_fp8_state(path: KeyPath) -> bool:

@@ -7,7 +7,6 @@ from typing import Any, Literal, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
 from funclip._base.checks import check_size
@@ -15,9 +14,8 @@ from funclip._base.layers import Layers
 from funclip._base.order import Order
 from funclip._base.states import AnyGuardState, ClipState, states_of
 from funclip._base.trees import Leaves, PyTree, is_fp8_state, leaf_ids
-from funclip._observe.metrics import Found, find_states, has_bad_update, is_bridge, update_ratio
+from funclip._observe.metrics import Found, find_states, is_bridge, update_ratio
 from funclip._observe.past import grown
-from funclip._transforms.guard import MULTI_STEPS
 
 Measured = Literal["grads", "updates", "params", "update_ratios"]
 
@@ -131,9 +129,6 @@ def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyT
             detail = "To have the leaves named, set track_leaves=True and pass params."
             if params is not None and state.leaf_grad_norms is not None:
                 detail = culprits({k: float(x.max()) for k, x in leaf_norms(state, params).items()})
-            sums = [x.acc_grads for x in states_of(optax.MultiStepsState, opt_state).values()]
-            if any(jnp.isnan(x).any() for x in Leaves.of(sums).values):
-                detail = MULTI_STEPS
             pairs = zip(weights.names, weights.values, strict=True)
             raise streak_error(streak, guard, detail, [k for k, x in pairs if jnp.isnan(x).any()])
 
@@ -142,20 +137,12 @@ def streak_error(streak: int, state: Any, detail: str, nan_weights: list[str]) -
     """For a guard's state or the bridge's."""
     losses, norm = getattr(state, "loss_state", None), np.max(state.clip_state.grad_norm)
     loss = "" if losses is None else f", and the last loss {np.max(losses.judged_loss):.4g}"
-    if np.any(has_bad_update(state.clip_state)):
-        detail = bad_update_cause(nan_weights)
-    elif nan_weights:
+    if nan_weights:
         detail += f" {_nan_weights(nan_weights)}"
     return RuntimeError(
         f"The last {streak} steps were all skipped, so training has stopped moving. The last "
         f"gradient norm was {norm:.4g}{loss}. {detail}"
     )
-
-
-def bad_update_cause(nan_weights: list[str]) -> str:
-    guess = "The learning rate, another of its settings, or a weight is NaN."
-    cause = _nan_weights(nan_weights) if nan_weights else guess
-    return f"The gradient is finite, but the optimizer's step would not be. {cause}"
 
 
 def _nan_weights(names: list[str], top: int = 5) -> str:

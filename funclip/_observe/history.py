@@ -13,7 +13,7 @@ from funclip._observe.incidents import Incident
 from funclip._observe.recorded import Scan
 from funclip._observe.table import Block, Table, copy_blocks
 
-_Block, _Table = Block, Table  # as the pickles of version 0.2 name them
+_Block, _Table = Block, Table  # as stored Histories name them
 
 
 class History:

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from funclip._observe.past import Past
+from funclip._observe.pinned import PinnedNorms
 
 Kind = Literal["nonfinite", "spike", "stalled", "throttled"]
 
@@ -17,6 +18,10 @@ KEPT = 1000
 _STALLED_SKIPS = 25  # more than a loss scaler needs to find its scale
 _STALLED_ZEROS = 50
 _THROTTLED_STEPS, _THROTTLED_SCALE = 100, 0.1
+RUNNING_STATISTICS = (
+    "Running statistics, as in BatchNorm, may still be spoiled: in torch pass model=, and for "
+    'flax\'s batch_stats see "Running statistics" in the manual.'
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Reading(NamedTuple):
     skipped: bool = False
     is_scaled: bool = False  # by a loss scaler, which overflows now and then by design
     step_scale: float = 1.0  # how far clipping shortened the optimizer's step
+    keeps_buffers: bool = False  # whether the model's running statistics are kept finite
     names: Sequence[str] = ()
     norms: np.ndarray = np.zeros(0)  # of those layers
 
@@ -78,6 +84,7 @@ class Detector:
 
     def __init__(self, run: int | None = None, prefix: str = "", kept: int | None = KEPT) -> None:
         self.run, self.prefix, self.past = run, prefix, Past()
+        self._pinned = PinnedNorms()
         self._going: dict[Kind, _Streak] = {}
         self._found: deque[_Streak] = deque(maxlen=kept)
 
@@ -106,6 +113,7 @@ class Detector:
                 self._found.append(streak)
         if warn:
             self._warn()
+            self._pinned.read(now.grad_norm)
         if is_finite and now.grad_norm > 0:
             self.past.add(now.grad_norm, now.names, now.norms)
 
@@ -123,6 +131,8 @@ class Detector:
         if now.grad_norm != 0:
             layers, where = self.past.culprits(now.names, now.norms, by_size=kind == "throttled")
         account = f"{_what(kind, now, usual)} {where}".strip()
+        if kind == "nonfinite" and now.skipped and not now.keeps_buffers:
+            account += f" {RUNNING_STATISTICS}"
         return Incident(step, kind, now.grad_norm, usual, layers, 1, self.run, self.prefix, account)
 
 
@@ -130,9 +140,10 @@ def _what(kind: Kind, now: Reading, usual: float) -> str:
     norm = f"the gradient norm was {now.grad_norm:.3g}"
     norm += "." if math.isnan(usual) else f", and is usually {usual:.3g}."
     if kind == "throttled":
+        roomy = float(f"{2 * usual:.2g}")
         return (
             f"{norm} Clipping keeps cutting it, now to {now.step_scale:.2g} of that, which slows "
-            "this optimizer. Raise the limit, or take the loss's mean in place of its sum."
+            f"this optimizer. Set max_norm={roomy:g}, or take the loss's mean in place of its sum."
         )
     if kind == "stalled" and now.grad_norm == 0 and not now.skipped:
         return "there is no gradient. Check that backward runs, and reaches these parameters."

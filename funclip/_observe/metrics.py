@@ -1,7 +1,7 @@
 """Read what the clippers did from an optimizer's state."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,16 @@ from jax import Array
 from jax.tree_util import DictKey, GetAttrKey, KeyPath
 
 from funclip._base.debug_flags import without_false_alarms
-from funclip._base.states import AnyGuardState, ClipState, groups_of, states_of
+from funclip._base.states import (
+    AnyGuardState,
+    ClipState,
+    NormWindow,
+    groups_of,
+    recent_norms_of,
+    states_of,
+)
 from funclip._base.trees import PyTree
+from funclip._transforms.rules import window_percentile
 
 
 class Found(NamedTuple):
@@ -35,8 +43,8 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
 
     Under `guard` there are also `stepped` (on this call), `skipped`, `skipped_total`,
     `skipped_streak` and `loss_scale`, and a key for each reason to skip: `skipped_nonfinite`,
-    `skipped_spike`, `skipped_bad_limit` and `skipped_bad_update`. Its options add more; see the
-    manual.
+    `skipped_spike` and `skipped_bad_limit`. Its options add more; see the manual. `stabilize` adds
+    `usual_norm`, the median of the last 32 norms before clipping.
 
     Examples:
         >>> optimizer = optax.chain(funclip.clip_by_global_norm(1.0), optax.adam(1e-3))
@@ -89,9 +97,19 @@ def state_metrics(state: ClipState) -> dict[str, Array]:
         "sharded_grad_norm": state.sharded_grad_norm,
         "replicated_grad_norm": state.replicated_grad_norm,
     }
+    if (window := recent_norms_of(state.rule_state)) is not None:
+        values["usual_norm"] = _usual_norm(*window)
     for label, group in groups_of(state).items():
         values |= {f"{label}/{name}": x for name, x in state_metrics(group).items()}
     return {name: value for name, value in values.items() if value is not None}
+
+
+@jax.jit
+@partial(jnp.vectorize, signature="(n),()->()")  # a state under `vmap` holds several runs
+def _usual_norm(recent_norms: Array, cursor: Array) -> Array:
+    """Zero before the first step."""
+    norms = jnp.where(NormWindow(recent_norms, cursor).is_filled, recent_norms, 0)
+    return jnp.where(norms.any(), window_percentile(norms, 50), 0)
 
 
 def skip_metrics(state: Any) -> dict[str, Array]:
@@ -101,10 +119,8 @@ def skip_metrics(state: Any) -> dict[str, Array]:
     limit, losses = (getattr(state, name, None) for name in ("skip_threshold", "loss_state"))
     limits = [state.clip_state.clip_threshold, limit, losses and losses.loss_threshold]
     bad_limit = finite & reduce(jnp.logical_or, map(jnp.isnan, jax.tree.leaves(limits)))
-    bad_update = has_bad_update(state.clip_state)
-    spike = finite & (~bad_limit & ~bad_update if limit is None else norm > limit)
+    spike = finite & (~bad_limit if limit is None else norm > limit)
     reasons = {"skipped_spike": spike, "skipped_bad_limit": bad_limit}
-    reasons["skipped_bad_update"] = bad_update
     values = {} if limit is None else {"skip_threshold": limit}
     if losses is not None:
         loss = losses.judged_loss
@@ -120,11 +136,6 @@ def skip_metrics(state: Any) -> dict[str, Array]:
         **{name: skipped & holds for name, holds in reasons.items()},
     }
     return {name: x.astype(jnp.float32) for name, x in counts.items()} | values  # as loggers want
-
-
-def has_bad_update(state: ClipState) -> Array:
-    """Whether the optimizer itself would have made a NaN on the last step."""
-    return jnp.isfinite(state.grad_norm) & jnp.isnan(state.clip_scale)
 
 
 def update_ratio(update_norm: Array, param_norm: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import Array
 from funclip._base.order import Order
 from funclip._base.parts import GroupPerPart, Norms
 from funclip._base.states import ClipState, GroupStates, SkipState, groups_of
-from funclip._steps.limits import Factor, PreviewRule, clip_factor, next_limit, select
+from funclip._steps.limits import Factor, clip_factor, next_limit, select
 from funclip._steps.policy import Policy, State
 from funclip._steps.scaling import next_scale
 
@@ -33,7 +33,6 @@ class Decision(NamedTuple):
     clipping: Clipping
     skipped: Array
     bad_limit: Array  # a schedule or rule gave a negative or NaN limit for a finite norm
-    bad_update: Array  # the optimizer would have made a NaN of a finite gradient
 
 
 def decide(
@@ -48,8 +47,7 @@ def decide(
     """Unscale, find the limits and factors, judge the step, and move the histories and the scale.
 
     Args:
-        extra: the extra arguments of `update`, for the rules. The loss is "value", and a
-            `Preview` of the optimizer's step is "preview".
+        extra: the extra arguments of `update`, for the rules. The loss is "value".
         overflowed: the finding of a loss scaler that isn't ours.
         already_unscaled: the norms are, though the gradients are not. Ranks whose scales differ
             must unscale before they can combine.
@@ -58,24 +56,17 @@ def decide(
     unscale = None if state.loss_scale is None else 1 / state.loss_scale.astype(norms.total.dtype)
     if unscale is not None and not already_unscaled:
         norms = norms.rescale(policy.order, unscale)
-    clipping, clip_state = _limit(policy, norms, old, extra, unscale, can_skip=skips is not None)
+    clipping, clip_state = _limit(policy, norms, old, extra, unscale)
     finite = jnp.isfinite(norms.total)
     bad_limit, skipped = jnp.isnan(clip_state.clip_threshold) & finite, jnp.zeros((), bool)
-    bad_update = skipped
-    if isinstance(policy.rule, PreviewRule):
-        bad_update = finite & jnp.logical_not(extra["preview"].is_finite)
-        # The state has no field for this reason, so it shows as a factor of NaN.
-        factor = jnp.where(bad_update, jnp.nan, clip_state.clip_scale)
-        clip_state = clip_state._replace(clip_scale=factor)
     if skips is not None:
-        skipped = bad_limit | bad_update
-        skipped = skipped if overflowed is None else skipped | overflowed | ~finite
+        skipped = bad_limit if overflowed is None else bad_limit | overflowed | ~finite
         skipped, state = _judge(policy, norms.total, skipped, state, skips, extra)
         clip_state = forget_if(skipped, clip_state, old)
     if policy.scaling is not None:
         scale, streak = next_scale(policy.scaling, state.loss_scale, state.finite_streak, finite)
         state = state._replace(loss_scale=scale, finite_streak=streak)
-    return Decision(clipping, skipped, bad_limit, bad_update), state._replace(clip_state=clip_state)
+    return Decision(clipping, skipped, bad_limit), state._replace(clip_state=clip_state)
 
 
 def forget_if(skipped: Array, new: ClipState, old: ClipState) -> ClipState:
@@ -117,19 +108,14 @@ def record_groups(order: Order, state: State, groups: dict[str, ClipState], fire
 
 
 def _limit(
-    policy: Policy,
-    norms: Norms,
-    old: ClipState,
-    extra: Mapping[str, Any],
-    unscale: Array | None,
-    can_skip: bool,
+    policy: Policy, norms: Norms, old: ClipState, extra: Mapping[str, Any], unscale: Array | None
 ) -> tuple[Clipping, ClipState]:
     """The factors, and the state as it will be if the step is taken."""
     order, bounded = policy.order, policy.grouping.group_norms(norms)
     factor, fired, groups, states = Factor(*jnp.ones(2, bounded.dtype)), jnp.array(False), {}, {}
     for label, theirs in policy.groups.items():
         groups[label], states[label] = _limit(
-            theirs, norms.groups[label], groups_of(old)[label], extra, unscale, can_skip
+            theirs, norms.groups[label], groups_of(old)[label], extra, unscale
         )
         fired |= groups[label].fired
     if groups:
@@ -137,9 +123,9 @@ def _limit(
     else:
         limit, history = next_limit(policy.rule, bounded, old.rule_state, extra)
     state = State(_report(old, norms, limit)._replace(rule_state=history))
-    if can_skip:  # no NaN for a caller who doesn't read the verdict
-        is_bad = jnp.isnan(state.clip_state.clip_threshold) & jnp.isfinite(norms.total)
-        limit = jnp.where(is_bad, 0, limit)
+    # A bad limit gives zeros, and no NaN, to a caller who can't skip or doesn't read the verdict.
+    is_bad = jnp.isnan(state.clip_state.clip_threshold) & jnp.isfinite(norms.total)
+    limit = jnp.where(is_bad, 0, limit)
 
     if policy.bounds_norm and groups:
         state = record_groups(order, state, states, fired)

@@ -58,6 +58,12 @@ class Layout(NamedTuple):
     def part_groups(self) -> list[str | None]:
         return [place.group for place in self.places for _ in range(place.layers.size)]
 
+    @property
+    def aside(self) -> Leaves:
+        """The other gradients of the tree."""
+        every, measured = Leaves.of(self.leaves.tree), set(self.leaves.slots)
+        return every.only([i for i, slot in enumerate(every.slots) if slot not in measured])
+
     def holding(self, values: Sequence[Array]) -> Self:
         return self._replace(leaves=self.leaves._replace(values=list(values)))
 

@@ -36,16 +36,14 @@ class TrustedRule(Rule):
     """A rule that can't give a negative or NaN limit, so nobody need wait to see if it did."""
 
 
+class MutableRule(TrustedRule):
+    """A limit given as an array that can be changed in place. A compiled step wouldn't see that."""
+
+    check_unchanged: Callable[[], None]
+
+
 class ReportedRule(TrustedRule):
     """As `skip_above`, it has its limit kept. The states of older rules have no room for that."""
-
-
-class PreviewRule(TrustedRule):
-    """It is given a `preview` of the optimizer's step."""
-
-
-class StepRule(PreviewRule):
-    """Its preview has the lengths of the step and of the weights too, which take work to find."""
 
 
 def as_rule(name: str, limit: Limit, max_ndim: int = 0, signed: bool = False) -> Rule:
@@ -58,10 +56,23 @@ def as_rule(name: str, limit: Limit, max_ndim: int = 0, signed: bool = False) ->
             lambda _, s: (_scheduled(name, limit, *s), ScheduleState(optax.safe_increment(*s))),
         )
         return Rule(*scheduled)  # the caller's function is not to be trusted
-    fixed: Any = np.array(limit.tolist()) if hasattr(limit, "detach") else limit  # type: ignore[union-attr]
+    is_mutable = isinstance(limit, np.ndarray) or hasattr(limit, "detach")  # or torch's tensor
+    fixed: Any = np.array(limit.tolist()) if is_mutable else limit  # type: ignore[union-attr]
     wanted, least = ("a number", -np.inf) if signed else ("zero or more", 0)
     check_number(name, fixed, f"{wanted} (or a schedule or rule)", lambda x: x >= least, max_ndim)
-    return rule(lambda _: (), lambda _, state: (fixed, state))
+    constant = rule(lambda _: (), lambda _, state: (fixed, state))
+    if is_mutable:
+        constant = MutableRule(*constant)
+        constant.check_unchanged = partial(_check_unchanged, name, limit, fixed.tolist())
+    return constant
+
+
+def _check_unchanged(name: str, limit: Any, then: object) -> None:
+    if (now := limit.tolist()) != then:
+        raise ValueError(
+            f"{name} was {then} when it was given, and has been changed to {now}. It is compiled "
+            "into the step, so for a limit that moves, give a schedule."
+        )
 
 
 def _scheduled(name: str, schedule: Callable[[Array], ArrayLike], step: Array) -> ArrayLike:

@@ -12,7 +12,7 @@ from funclip._base.checks import check_non_negative
 from funclip._base.order import Order
 from funclip._base.parts import Grouping
 from funclip._base.states import ClipState, LossState, SkipState
-from funclip._steps.limits import Limit, ReportedRule, Rule, TrustedRule, as_rule
+from funclip._steps.limits import Limit, MutableRule, ReportedRule, Rule, TrustedRule, as_rule
 from funclip._steps.scaling import LossScale
 
 
@@ -57,6 +57,13 @@ class Policy:
     def is_trusted(self) -> bool:
         """Whether no limit can come out negative or NaN."""
         return all(isinstance(x.rule, TrustedRule) for x in (self, *self.groups.values()))
+
+    def check_limits_unchanged(self) -> None:
+        for rule in (self.rule, self.skip_rule, self.loss_rule):
+            if isinstance(rule, MutableRule):
+                rule.check_unchanged()
+        for group in self.groups.values():
+            group.check_limits_unchanged()
 
     def init_judging(self, clip_state: ClipState, detailed: bool = False) -> State:
         """The state of a caller that can skip. A `detailed` one keeps the skip limit."""

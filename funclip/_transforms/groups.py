@@ -46,8 +46,8 @@ def clip_by_group(
 
     Args:
         clippers: a funclip clipper for each label, all of one `norm_type`. None sets the group
-            aside: it is not measured, unscaled or changed. To train a group unclipped, give it an
-            infinite limit instead.
+            aside: it is not measured or clipped. `guard` still unscales it, and skips a step on
+            which it is not finite.
         labels: a prefix of the tree with a label for each leaf, or a function from the tree to one.
         layer_axes: with `shard_specs`, for the clippers that have none of their own. All leaves
             are tracked, or summed in float64, if any clipper asks for it.

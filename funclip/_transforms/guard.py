@@ -1,7 +1,7 @@
 """Accumulate, unscale, clip, judge and step, in that order, from one norm."""
 
-import logging
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,28 +13,28 @@ import optax
 from funclip._base.checks import check_size
 from funclip._base.debug_flags import without_false_alarms
 from funclip._base.order import EUCLIDEAN
-from funclip._base.parts import Norms
-from funclip._base.states import AnyGuardState, DetailedGuardState, GuardState, UpdateNorms
-from funclip._base.trees import Leaves, PyTree, is_float, norm_dtype, widen
+from funclip._base.states import (
+    AnyGuardState,
+    DetailedGuardState,
+    GuardState,
+    UpdateNorms,
+    states_of,
+)
+from funclip._base.trees import Leaves, PyTree, is_float, norm_dtype, trained, widen
 from funclip._steps.combine import tree_norms
 from funclip._steps.layout import Layout
-from funclip._steps.limits import Limit, PreviewRule, StepRule, select
+from funclip._steps.limits import Limit, select
 from funclip._steps.policy import State, skip_rules
-from funclip._steps.preview import Preview
 from funclip._steps.scaling import LossScale
 from funclip._steps.shards import mean_over_devices
 from funclip._transforms.clipper import MIGRATE, Recipe, Transformation
 from funclip._transforms.derivatives import with_skip_safe_derivative
-from funclip._transforms.probe import Probe, trained
 from funclip._transforms.update_if import update_if
 
-MULTI_STEPS = (
-    "This guard is inside optax.MultiSteps, whose sum never recovers from a NaN: after one bad "
-    "micro-batch, every step is skipped. Pass accumulate=k to stabilize or guard instead."
-)
-LAST_LOSS = (
-    "With both accumulate and loss_scale, the optimizer is given the last micro-batch's `value`. "
-    "For their mean, pass skip_loss_above=jnp.inf, which keeps it in the state."
+_MULTI_STEPS = (
+    "optax.MultiSteps can't go around a guard, where its sum would never recover from a NaN, or "
+    "inside one, where each micro-batch would be clipped by itself. Pass accumulate=k to stabilize "
+    "or guard instead."
 )
 
 
@@ -77,7 +77,7 @@ def guard(
             "transformations in `optimizer`."
         )
     if isinstance(optimizer, optax.MultiSteps):
-        raise ValueError("optimizer is a MultiSteps, which would clip too early. Use `accumulate`.")
+        raise ValueError(_MULTI_STEPS)
     if not isinstance(optimizer, optax.GradientTransformation):
         raise ValueError(f"optimizer must be an optax transformation, got {optimizer!r}.")
     if not isinstance(loss_scale, LossScale | None):
@@ -104,9 +104,8 @@ class _Guard:
 
     def init(self, params: PyTree) -> AnyGuardState:
         def zeros(x: Any) -> jax.Array | None:
-            return widen(jnp.zeros_like(x), norm_dtype([x])) if is_float(x) else None
+            return _wide(jnp.zeros_like(x)) if is_float(x) else None
 
-        _warn_under_multi_steps()
         clip_state = self.recipe.init(trained(params))
         judging: Any = self.recipe.policy.init_judging(clip_state, detailed=self.track_updates)
         state = GuardState(
@@ -134,8 +133,9 @@ class _Guard:
         self, updates: PyTree, state: Any, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, AnyGuardState]:
         self._check_made_for_us(state)
+        _check_no_multi_steps(state)  # not in `init`: a stored state must open, to be migrated
         layout, grads = self.recipe.layout(updates), Leaves.of(updates)
-        dtypes = self._dtypes(grads, layout, params)
+        dtypes = self._dtypes(grads, params)
         if self.recipe.policy.loss_rule is not None:
             extra["value"] = _loss(extra.get("value"), state.loss_state.loss_mean.dtype)
         if self.every == 1:
@@ -147,7 +147,10 @@ class _Guard:
         if so_far is not None:
             extra["value"] = so_far + _loss(extra["value"], so_far.dtype) / self.every
         due, layout = state.micro_step + 1 >= self.every, layout.of_tree(grads.rebuild(mean.values))
-        updates, stepped = self._step(layout, dtypes, due, state, params, extra)
+        step = partial(self._step, layout, dtypes, due, state, params)
+        if so_far is None and _is_loss(extra.get("value")):
+            _check_loss_is_unread(lambda value: step(extra | {"value": value}), extra["value"])
+        updates, stepped = step(extra)
         waiting = state._replace(inner_state=stepped.inner_state)  # that one is selected already
         state = select(due, stepped, waiting)._replace(
             micro_step=jnp.where(due, 0, state.micro_step + 1),
@@ -161,10 +164,7 @@ class _Guard:
         """The earlier micro-batches' share of the mean loss, which the optimizer may read."""
         if self.recipe.policy.loss_rule is not None:
             return state.loss_state.loss_mean
-        if not is_float(value) or jnp.shape(value):
-            return None
-        if self.scaling is not None:
-            logging.getLogger("funclip").warning(LAST_LOSS)
+        if not _is_loss(value) or self.scaling is not None:
             return None
         return jax.lax.bitcast_convert_type(state.finite_streak, jnp.float32)
 
@@ -175,34 +175,27 @@ class _Guard:
             before = State._make(getattr(state, name, None) for name in State._fields)
             if self.scaling is None:
                 before = before._replace(loss_scale=None, finite_streak=None)
-            norms, for_rules = self.recipe.norms(layout), dict(extra)
-            if isinstance(self.recipe.policy.rule, PreviewRule):
-                for_rules["preview"] = self._preview(layout, norms, dtypes, state, params, extra)
-            clipped, decision, after = self.recipe.clip(layout, norms, before, params, for_rules)
-            grads, taken = _cast(layout.leaves.rebuild(clipped), dtypes), ~decision.skipped & due
+            norms, aside = self.recipe.norms(layout), layout.aside
+            if aside.values:
+                norms = norms.with_aside(_all_finite(aside.values))
+            clipped, decision, after = self.recipe.clip(layout, norms, before, params, extra)
+            grads = layout.leaves.rebuild(clipped)
+            if self.scaling is not None:
+                unscaled = (x / state.loss_scale.astype(x.dtype) for x in map(_wide, aside.values))
+                grads = aside._replace(tree=grads).rebuild(unscaled)
+            grads, taken = _cast(grads, dtypes), ~decision.skipped & due
             update = partial(self.optimizer.update, grads, state.inner_state, params, **extra)
             updates, inner = update_if(taken, update, state.inner_state)
             moved = {name: value for name, value in after._asdict().items() if value is not None}
             return taken, _zero_unless(taken, updates), state._replace(inner_state=inner, **moved)
 
-        inputs = layout.leaves.values, params, extra
+        inputs = layout.leaves.tree, params, extra
         updates, new = with_skip_safe_derivative(step, inputs, state)
         if self.track_updates:
             new = new._replace(
                 update_norms=self._measure(layout, updates, params, new.update_norms)
             )
         return updates, new
-
-    def _preview(
-        self, layout: Layout, norms: Norms, dtypes: Any, state: Any, params: PyTree, extra: Any
-    ) -> Preview:
-        layout = layout.of_tree(_cast(layout.leaves.rebuild(layout.leaves.values), dtypes))
-        scale = state.loss_scale.astype(norms.parts.dtype) if self.scaling else 1
-        with_lengths = isinstance(self.recipe.policy.rule, StepRule)
-        probe = Probe(
-            lambda *x: self.optimizer.update(*x, params, **extra), layout, state.inner_state
-        )
-        return probe.preview(norms.parts / scale, params, with_lengths, self.recipe.float64)
 
     def _measure(
         self, layout: Layout, updates: PyTree, params: PyTree, old: UpdateNorms
@@ -245,15 +238,12 @@ class _Guard:
         if self.every > 1 and state.grad_mean is None:
             raise ValueError(f"The state was made without accumulate. {MIGRATE}")
 
-    def _dtypes(self, grads: Leaves, layout: Layout, params: PyTree) -> list[Any]:
+    def _dtypes(self, grads: Leaves, params: PyTree) -> list[Any]:
         """Unscaled in float16, gradients would underflow again. They take their weight's dtype."""
-        weights, unscaled = (
-            Leaves.of(trained(params)),
-            set(layout.leaves.paths if self.scaling else ()),
-        )
+        weights = Leaves.of(trained(params))
         wider = dict(zip(weights.paths, map(jnp.result_type, weights.values), strict=True))
         return [
-            wider.get(path, jnp.float32) if path in unscaled and dtype == jnp.float16 else dtype
+            wider.get(path, jnp.float32) if self.scaling and dtype == jnp.float16 else dtype
             for path, dtype in zip(grads.paths, map(jnp.result_type, grads.values), strict=True)
         ]
 
@@ -265,10 +255,37 @@ def _with_loss_so_far(state: Any, loss: jax.Array) -> Any:
     return state._replace(finite_streak=jax.lax.bitcast_convert_type(loss, jnp.int32))
 
 
-def _warn_under_multi_steps() -> None:
-    """Only the call stack shows what is around us, and a compiled step can say nothing later."""
-    if any(f.f_code is optax.MultiSteps.init.__code__ for f, _ in traceback.walk_stack(None)):
-        logging.getLogger("funclip").warning(MULTI_STEPS)
+def _check_no_multi_steps(state: AnyGuardState) -> None:
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
+    is_around_us = optax.MultiSteps.update.__code__ in callers  # only the call stack shows that
+    if is_around_us or states_of(optax.MultiStepsState, state.inner_state):
+        raise ValueError(_MULTI_STEPS)
+
+
+def _check_loss_is_unread(step: Callable[[jax.Array], PyTree], value: jax.Array) -> None:
+    """For a state that has no room for the micro-batches' mean loss."""
+    program = jax.make_jaxpr(step)(value).jaxpr
+    operands = [var for equation in program.eqns for var in equation.invars]
+    if any(var is program.invars[0] for var in operands):
+        raise ValueError(
+            "The optimizer or a rule reads `value`, and would see only the last micro-batch's. "
+            "With both accumulate and loss_scale, pass skip_loss_above=jnp.inf, which keeps their "
+            "mean in the state."
+        )
+
+
+def _is_loss(value: Any) -> bool:
+    return is_float(value) and not jnp.shape(value)
+
+
+def _all_finite(values: list[jax.Array]) -> jax.Array:
+    """On every device, so that all reach one verdict."""
+    here = jnp.stack([jnp.isfinite(x).all() for x in values]).all()
+    return mean_over_devices(jnp.where(here, 0, jnp.float32(1))) == 0
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return widen(jnp.asarray(x), norm_dtype([x]))
 
 
 def _loss(value: Any, dtype: Any) -> jax.Array:

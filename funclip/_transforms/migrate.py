@@ -18,15 +18,13 @@ from funclip._base.states import (
     GroupStates,
     NormWindow,
     ScheduleState,
+    WindowAndLimit,
     groups_of,
+    recent_norms_of,
     states_of,
 )
 from funclip._base.trees import PyTree
-from funclip._steps.limits import select
-from funclip._transforms.moments import moment_norm
-from funclip._transforms.moving_in import is_fresh, moved_in
 from funclip._transforms.nnx_states import as_saved, as_tuples, is_nnx_state
-from funclip._transforms.stable_limit import WINDOW
 
 # What an entry is, whichever chains and wrappers hold it: a type and a field for each named tuple
 # above it, and the keys of each dict or module.
@@ -43,8 +41,7 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
     Moments and counts are found through `optax.chain`, `apply_if_finite`, `MultiSteps` and `guard`,
     and keep their sharding. If one would be lost, or could go to two places, that is an error. A
     clipper's history is kept if the new limit is of the same kind, and each leaf's follows its
-    name. A history that doesn't fit starts anew, with a warning. `stabilize` has no warm-up then,
-    and takes its limit from the optimizer's moments. Call this outside `jit`.
+    name. A history that doesn't fit starts anew, with a warning. Call this outside `jit`.
 
     Args:
         old_state: as the old optimizer left it. Restore a checkpoint into that optimizer's form.
@@ -86,25 +83,7 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
             "same names, which a state keeps with track_leaves=True.",
             stacklevel=2,
         )
-    return jax.tree.map(_without_jolt, state, is_leaf=lambda x: isinstance(x, AnyGuardState))
-
-
-def _without_jolt(guard: Any) -> Any:
-    """If this is the state of `stabilize` and has no history, it inherits the optimizer's."""
-    window = guard.clip_state.rule_state if isinstance(guard, AnyGuardState) else None
-    if not isinstance(window, NormWindow) or np.shape(window.recent_norms)[
-        np.ndim(window.cursor) :
-    ] != (WINDOW,):
-        return guard
-
-    def inherit(window: NormWindow, inner: PyTree) -> NormWindow:
-        return select(is_fresh(window), moved_in(window, moment_norm(inner), False), window)
-
-    for _ in range(np.ndim(window.cursor)):  # several runs, or pmap's copies
-        inherit = jax.vmap(inherit)
-    # Through the host, since the moments may be on other devices than the window.
-    moved = jax.device_get(jax.jit(inherit)(jax.device_get(window), guard.inner_state))
-    return guard._replace(clip_state=_with_fields(guard.clip_state, rule_state=moved))
+    return state
 
 
 class _Migration:
@@ -143,7 +122,14 @@ class _Migration:
     def _rule_state(self, old: ClipState, new: ClipState) -> PyTree:
         if _is_by_leaf(old):
             return self._history_by_leaf(old, new)
-        return self._history(old.rule_state, new.rule_state)
+        history, fresh = old.rule_state, new.rule_state
+        if not any(isinstance(x, WindowAndLimit) for x in (history, fresh)):
+            return self._history(history, fresh)
+        # The window of `stabilize` and the state of its limit each move by themselves.
+        window, limit_state = _window_and_limit(history)
+        if isinstance(fresh, WindowAndLimit):
+            return WindowAndLimit(*map(self._history, (window, limit_state), fresh))
+        return self._history(limit_state if recent_norms_of(fresh) is None else window, fresh)
 
     def _skipper(self, old: Any, new: Any) -> Any:
         if isinstance(old, optax.ApplyIfFiniteState):
@@ -193,6 +179,13 @@ class _Migration:
             history,
         )
         return self._history(moved, fresh)
+
+
+def _window_and_limit(rule_state: PyTree) -> tuple[NormWindow | None, PyTree]:
+    if isinstance(rule_state, WindowAndLimit):
+        return rule_state
+    window = recent_norms_of(rule_state)
+    return window, rule_state if window is None else None
 
 
 def _was_scaling(guard: Any, first_scale: float) -> np.bool:

@@ -1,51 +1,38 @@
-"""The default: a guard, and a rule that also looks at the optimizer's step."""
+"""The default: a guard around a global clip, which also keeps the recent norms."""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax import Array
 
+from funclip._base.states import RECENT_NORMS, NormWindow, WindowAndLimit
 from funclip._base.trees import PyTree
+from funclip._steps.limits import Limit, Rule, as_rule, select
+from funclip._transforms.clipper import MIGRATE
 from funclip._transforms.fixed import clip_by_global_norm
 from funclip._transforms.guard import guard
-from funclip._transforms.stable_limit import MAX_STEP, Bound, StableLimit
 
 
 def stabilize(
     optimizer: optax.GradientTransformation,
+    max_norm: Limit = 1.0,
     *,
-    min_norm: Bound = "auto",
-    max_norm: Bound | None = "auto",
-    max_step: ArrayLike | None = MAX_STEP,
     layer_axes: PyTree = None,
     shard_specs: PyTree = None,
     track_leaves: bool = False,
     float64: bool = False,
     **guard_options: Any,
 ) -> optax.GradientTransformationExtraArgs:
-    """In place of a limit of 1: skip non-finite steps, and clip the others to a limit near 1.
+    """Clip the global norm to `max_norm`, and skip the steps whose norm is NaN or inf.
 
-    The limit on the global norm is 1.5 times the median of the last 32 norms, or for the first 20
-    steps a share of that which grows from 1%. It is kept between a floor and a cap. Unless you
-    set those, they follow the kind of the optimizer, which is found when `update` is traced:
-
-    | The optimizer's step | Floor | Cap |
-    | --- | --- | --- |
-    | is normalized: Adam, Lion, Adafactor, Muon | 0.3 | 1 |
-    | grows with the gradient: SGD | 1 | 1, or more where that would stall the run |
-    | is a mix of those, or of no known kind | 1 | 1 |
-
-    SGD's cap is the lower of (median / 4) ** 2 and the norm that gives a step of length 0.03, but
-    at least 1. So it lifts only where the norms are large and the rate small, as for a summed loss.
+    On all other steps it gives the updates of `optax.clip_by_global_norm` ahead of `optimizer`.
+    Beside those of `guard`, `metrics` has `usual_norm`: the median of the last 32 norms.
 
     Args:
-        optimizer: the whole optimizer, with its learning rate and without a clipper.
-        min_norm: the floor. It lets the rare steps through that carry a sparse reward.
-        max_norm: the cap, or None for none. With `min_norm=0` too, the loss's scale has no effect.
-        max_step: above the floor, the limit is at most the norm at which one gradient would move
-            the weights by this share of their own norm. It binds only steps that grow with the
-            gradient, and for those `update` needs `params`. None drops this bound, and with it the
-            0.03 in SGD's cap.
+        optimizer: the whole optimizer, without a clipper.
+        max_norm: a number, a schedule or a rule.
         layer_axes: as for `clip_by_global_norm`.
         shard_specs: likewise.
         track_leaves: likewise.
@@ -53,20 +40,49 @@ def stabilize(
         **guard_options: for `guard`, such as `loss_scale`, `accumulate` and `track_updates`.
 
     Examples:
-        >>> optimizer = funclip.stabilize(optax.adam(1e-3))
-        >>> params, grads = jnp.ones(2), jnp.array([0.0, 0.5])
-        >>> state = optimizer.init(params)
-        >>> for spike in [1] * 30 + [1000]:
-        ...     updates, state = optimizer.update(spike * grads, state, params)
-        >>> print(state.clip_state.grad_norm, state.clip_state.clip_threshold)
-        500.0 0.75
+        >>> optimizer = funclip.stabilize(optax.sgd(1.0))
+        >>> state = optimizer.init(jnp.zeros(1))
+        >>> for grad in [0.5, 0.5, 500.0, jnp.nan]:
+        ...     updates, state = optimizer.update(jnp.array([grad]), state)
+        ...     print(updates, funclip.metrics(state)["usual_norm"])
+        [-0.5] 0.5
+        [-0.5] 0.5
+        [-1.] 0.5
+        [0.] 0.5
     """
-    options = {"layer_axes": layer_axes, "track_leaves": track_leaves, "float64": float64}
-    clipper = stable_clipper(min_norm, max_norm, max_step, shard_specs=shard_specs, **options)
+    clipper = clip_by_global_norm(
+        keeping_recent_norms(max_norm),
+        layer_axes=layer_axes,
+        shard_specs=shard_specs,
+        track_leaves=track_leaves,
+        float64=float64,
+    )
     return guard(clipper, optimizer, **guard_options)
 
 
-def stable_clipper(
-    min_norm: Bound, max_norm: Bound | None, max_step: ArrayLike | None, **options: Any
-) -> optax.GradientTransformation:
-    return clip_by_global_norm(StableLimit(min_norm, max_norm, max_step).as_rule(), **options)
+def keeping_recent_norms(max_norm: Limit) -> Rule:
+    """`max_norm` as a rule, with a window of norms in its state."""
+    limit_rule = as_rule("max_norm", max_norm)
+
+    def init(like: Array) -> NormWindow | WindowAndLimit:
+        window, limit_state = NormWindow.empty(RECENT_NORMS, like), limit_rule.init(like)
+        return WindowAndLimit(window, limit_state) if jax.tree.leaves(limit_state) else window
+
+    def update(
+        norm: Array, state: NormWindow | WindowAndLimit, params: None, **extra: Any
+    ) -> tuple[Array, NormWindow | WindowAndLimit]:
+        fresh = limit_rule.init(jnp.zeros_like(norm))
+        if bool(jax.tree.leaves(fresh)) != isinstance(state, WindowAndLimit):
+            raise ValueError(f"The state was made for another kind of max_norm. {MIGRATE}")
+        if isinstance(state, WindowAndLimit):
+            limit, limit_state = limit_rule.update(norm, state.limit_state, params, **extra)
+            return limit, WindowAndLimit(_pushed(state.window_state, norm), limit_state)
+        return limit_rule.update(norm, fresh, params, **extra)[0], _pushed(state, norm)
+
+    with_window = type(limit_rule)(init, update)  # all that is known of the limit still holds
+    vars(with_window).update(vars(limit_rule))
+    return with_window
+
+
+def _pushed(window: NormWindow, norm: Array) -> NormWindow:
+    return select(norm > 0, window.push(norm, RECENT_NORMS), window)  # a zero marks an empty slot

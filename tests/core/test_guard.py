@@ -312,12 +312,3 @@ def test_under_accumulate_the_optimizer_sees_the_mean_loss(options):
     for loss in [9.0, 9.0, 9.0, 1.0, 2.0, 6.0]:
         _, state = update(weights, state, weights, value=loss)
     assert state.inner_state[1].best_value == pytest.approx(3)
-
-
-def test_a_guard_with_no_room_for_the_mean_loss_says_so(caplog):
-    tx, weights = (
-        funclip.stabilize(optax.sgd(0.1), accumulate=2, loss_scale=funclip.LossScale()),
-        jnp.ones(2),
-    )
-    jax.eval_shape(tx.update, weights, tx.init(weights), weights, value=1.0)
-    assert "skip_loss_above=jnp.inf" in caplog.text

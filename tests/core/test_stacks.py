@@ -118,20 +118,36 @@ def test_every_state_resumes_exactly_from_orbax(tmp_path, name):
 
 
 def test_stabilize_under_nnx_and_equinox():
-    nnx, eqx, tx = (
-        need("flax.nnx"),
-        need("equinox"),
-        funclip.stabilize(optax.sgd(100.0), min_norm=0),
-    )
+    nnx, eqx, tx = need("flax.nnx"), need("equinox"), funclip.stabilize(optax.sgd(1.0))
     model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
-    room, wrapper = true_norm(nnx.state(model)), nnx.Optimizer(model, tx, wrt=nnx.Param)
-    wrapper.update(model, nnx.grad(lambda m: m(X).sum())(model))
-    assert_close(funclip.metrics(wrapper)["clip_threshold"], 0.005 * room / 100, 1e-5)
+    wrapper, grads = nnx.Optimizer(model, tx, wrt=nnx.Param), nnx.grad(lambda m: m(X).sum())(model)
+    wrapper.update(model, grads)
+    assert_close(funclip.metrics(wrapper)["usual_norm"], true_norm(grads), 1e-5)
 
     model = eqx.nn.MLP(3, 1, 8, 1, key=jax.random.key(0))
-    params = eqx.filter(model, eqx.is_inexact_array)
-    _, state = tx.update(eqx.filter_grad(lambda m: m(X[1]).sum())(model), tx.init(params), model)
-    assert_close(state.clip_state.clip_threshold, 0.005 * true_norm(params) / 100, 1e-5)
+    grads = eqx.filter_grad(lambda m: m(X[1]).sum())(model)
+    _, state = tx.update(grads, tx.init(eqx.filter(model, eqx.is_inexact_array)), model)
+    assert_close(funclip.metrics(state)["usual_norm"], true_norm(grads), 1e-5)
+
+
+@pytest.mark.parametrize("limit", [1.0, optax.constant_schedule(1.0)])
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_nnx_optimizer_moves_into_stabilize(limit, whole):
+    nnx, adam = need("flax.nnx"), optax.adamw(0.1)
+    model, twin = (nnx.Linear(3, 4, rngs=nnx.Rngs(0)) for _ in "ab")
+    plain = optax.chain(optax.clip_by_global_norm(1.0), adam)
+    old = nnx.Optimizer(model, plain, wrt=nnx.Param)
+    new = nnx.Optimizer(twin, funclip.stabilize(adam, limit), wrt=nnx.Param)
+    gradient = nnx.grad(lambda m: jnp.sum(m(X) ** 2))
+    old.update(model, gradient(model))
+    nnx.update(twin, nnx.state(model))
+    if whole:
+        nnx.update(new, funclip.migrate_state(nnx.state(old), nnx.state(new)))
+    else:
+        new.opt_state = funclip.migrate_state(old.opt_state, new.opt_state)
+    old.update(model, gradient(model))
+    new.update(twin, gradient(twin))
+    assert_close(nnx.state(twin), nnx.state(model), 1e-5, 1e-6)
 
 
 @pytest.mark.parametrize("clipper", [optax.clip_by_global_norm(1.0), funclip.zclip()])

@@ -42,18 +42,13 @@ def faults(optimizer, target, dtype="float32"):
 
 # The dtype matters to measuring and multiplying, which the other steps share with these.
 IN_HALF = "clip_by_global_norm", "clip_by_value", "adaptive_grad_clip", "guard"
-CASES = [(x, "float32") for x in steps.OPTIMIZERS if x != "stabilize, SGD"]
+CASES = [(x, "float32") for x in steps.OPTIMIZERS]
 CASES += [(x, "bfloat16") for x in IN_HALF]
 
 
 @pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_one_read_one_all_reduce_and_no_copy(target, name, dtype):
     assert not faults(steps.OPTIMIZERS[name][0], target, dtype)
-
-
-def test_stabilize_tries_the_optimizer_within_the_same_all_reduce(target):
-    allowed = set() if target == "H100" else {"copy", "reads"}  # a TPU may store the trial step
-    assert faults(steps.OPTIMIZERS["stabilize, SGD"][0], target) <= allowed
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

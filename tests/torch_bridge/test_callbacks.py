@@ -194,29 +194,56 @@ def test_lightning_refuses_what_would_protect_nothing(tmp_path):
         fit(tmp_path, FIXED, model=hide_gradients(make()))
 
 
-def test_stabilize_sees_the_sgd_of_a_trainer_and_resumes(tmp_path):
-    def train(name, max_step, resume=None):
-        options = {"max_step": max_step, "min_norm": 0}
-        return hugging_face(tmp_path / name, "stabilize", options, optim="sgd", resume=resume)
-
-    weights, logs, *_ = train("a", 1e-6)
-    expected = 1e-6 * torch.nn.utils.get_total_norm(mlp().parameters()).item() / 0.01
-    assert_close(logs[0]["clip_threshold"], expected, 1e-3)
-    assert_close(train("b", 1e-6, str(tmp_path / "a" / f"checkpoint-{STOP}"))[0], weights, 0)
+@pytest.mark.parametrize("optim", ["adamw_torch", "sgd"])
+def test_stabilize_has_the_weights_of_the_trainer_s_default_and_moves_in(tmp_path, optim):
+    weights, *_ = hugging_face(tmp_path / "a", max_grad_norm=1.0, optim=optim)
+    for name, resume in (("b", None), ("c", "a"), ("d", "b")):
+        resume = resume and str(tmp_path / resume / f"checkpoint-{STOP}")
+        ours, *_ = hugging_face(tmp_path / name, "stabilize", optim=optim, resume=resume)
+        assert_close(ours, weights, 1e-4, 1e-6)
 
 
-def test_stabilize_takes_over_the_trainer_s_own_limit_at_a_resume(tmp_path):
-    weights, *_ = hugging_face(tmp_path / "a", max_grad_norm=0.1)
-    checkpoint = str(tmp_path / "a" / f"checkpoint-{STOP}")
-    assert_close(
-        hugging_face(tmp_path / "b", "stabilize", resume=checkpoint)[0], weights, 1e-4, 1e-6
-    )
-
-
-def test_stabilize_in_lightning(tmp_path):
+def test_stabilize_has_the_weights_of_lightning_s_clipping(tmp_path):
     weights, callback = fit(tmp_path, "stabilize", {"track_leaves": True})
-    assert callback.metrics()["clip_rate"] > 0.5
+    assert_close(weights, fit(tmp_path, gradient_clip_val=1.0)[0], 1e-4, 1e-6)
     assert len(callback.leaf_norms()) == len(weights)
+
+
+def test_a_callback_with_a_clipper_skips_a_nan(tmp_path):
+    class Model(need("lightning_model").Model):
+        def training_step(self, batch):
+            return super().training_step(batch) * (math.nan if batch == 3 else 1)
+
+    weights, callback = fit(tmp_path, FIXED, model=Model())
+    assert all(x.isfinite().all() for x in weights)
+    assert callback.metrics()["skipped_total"] == 1
+
+
+def test_a_wrapper_in_a_trainer_that_clips_too_is_refused(tmp_path):
+    class Wrapping(need("transformers").Trainer):
+        def create_optimizer(self, *_):
+            self.optimizer = wrapped(torch.optim.SGD(self.model.parameters()))
+            return self.optimizer
+
+    with pytest.raises(ValueError, match="max_grad_norm=0"):
+        hugging_face(tmp_path, cls=Wrapping, max_grad_norm=1.0)
+    with pytest.raises(ValueError, match="gradient_clip_val"):
+        fit(tmp_path, model=need("lightning_model").Model(wrapped), gradient_clip_val=1.0)
+
+
+def test_a_callback_refuses_an_optimizer_with_several_passes(tmp_path):
+    model = need("lightning_model").Model(lambda _: torch.optim.LBFGS(model.parameters()))
+    with pytest.raises(ValueError, match="several passes"):
+        fit(tmp_path, FIXED, model=model)
+
+
+def test_frozen_parameters_are_not_blamed_on_the_engine(tmp_path):
+    class Model(need("lightning_model").Model):
+        def training_step(self, batch):
+            return self.net(torch.ones(6, requires_grad=True)).sum()
+
+    with pytest.raises(RuntimeError, match="parameters are frozen"):
+        fit(tmp_path, FIXED, model=Model().requires_grad_(False))
 
 
 def test_a_subclass_of_the_trainer_is_given_the_norm(tmp_path):

@@ -118,7 +118,13 @@ def test_a_node_tells_its_shapes_and_settings():
     assert one != other
 
 
-def test_a_version_moves_with_a_write():
-    before = torch_tensors.version(x := torch.ones(1))
-    torch_tensors.foreach_copy_([x], [torch.zeros(1)])
-    assert (x.item(), torch_tensors.version(x) == before) == (0, False)
+def test_torch_keeps_buffers_and_hooks_where_we_look():
+    layer = torch.nn.BatchNorm1d(1, track_running_stats=False)
+    layer.register_buffer("cache", torch.ones(1), persistent=False)
+    assert torch_tensors.persistent_buffers(layer).keys() == {
+        "running_mean",
+        "running_var",
+        "num_batches_tracked",
+    }
+    layer.weight.register_post_accumulate_grad_hook(print)
+    assert [torch_optim.post_accumulate_hooks(p) for p in layer.parameters()] == [[print], []]

@@ -147,16 +147,6 @@ def test_two_parameters_with_one_gradient_scale_it_once(device):
     assert_close(grad, np.array([3, 4]) / 50**0.5)
 
 
-def test_a_spent_generator_warns_at_the_callers_line():
-    parameters = mlp().parameters()
-    list(parameters)
-    with pytest.warns(
-        UserWarning, match="`parameters` is an empty generator, no gradient clipping will occur."
-    ) as caught:
-        bridge.clip_grad_norm_(parameters, 1.0)
-    assert caught[0].filename == __file__
-
-
 def test_gradients_in_place_of_parameters_warn():
     with pytest.warns(UserWarning, match="not their gradients"):
         bridge.clip_grad_norm_(grads_of(holding([3, 4])), 1.0)
@@ -196,3 +186,4 @@ def test_an_empty_generator_gets_torch_s_own_words():
     with pytest.warns(UserWarning, match="generator") as caught:
         [module.clip_grad_norm_((p for p in ()), 1.0) for module in (bridge, torch.nn.utils)]
     assert str(caught[0].message) == str(caught[1].message)
+    assert caught[0].filename == __file__

@@ -3,7 +3,6 @@
 import inspect
 import math
 
-import optax
 import pytest
 import torch
 from oracles import assert_close, true_norm
@@ -74,18 +73,28 @@ def test_a_closure_that_is_passed_on_and_never_called_raises():
         def step(self, closure=None):
             super().step(closure)
 
+    params, optimizer = around(Delegates)
     with pytest.raises(RuntimeError, match="never called its closure"):
-        around(Delegates)[1].step(lambda: 0.0)
+        optimizer.step(lambda: 0.0)
+    assert params[0].tolist() == [1, 1]
 
 
-def test_gradients_made_inside_the_step_warn():
+@pytest.mark.parametrize("closure", [None, lambda: 0.0])
+def test_gradients_made_inside_the_step_are_refused(closure):
     class Makes(torch.optim.SGD):
-        def step(self):
-            self.param_groups[0]["params"][0].grad = torch.full((2,), 100.0)
+        def step(self, closure=None):
+            if closure is not None:
+                closure()
+            self.param_groups[0]["params"][0].grad = torch.full((2,), self.size)
             super().step()
 
-    with pytest.warns(UserWarning, match="replaced gradients"):
-        around(Makes)[1].step()
+    params, optimizer = around(Makes)
+    optimizer._optimizer.size = 100.0
+    with pytest.raises(RuntimeError, match="replaces gradients"):
+        optimizer.step(closure)
+    optimizer.size = 0.0  # as some do for the parameters that have no gradient
+    optimizer.step(closure)
+    assert params[0].tolist() == [1, 1]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -139,13 +148,6 @@ def test_an_edit_through_data_after_an_early_clip_is_clipped():
     assert_close(params, [0.4, 0.2], rtol=1e-5)
 
 
-def test_a_limit_without_a_mode_warns():
-    inner = torch.optim.SGD(holding([1]))
-    with pytest.warns(UserWarning, match="nothing is clipped"):
-        GradientClippingOptimizer(inner, max_gradient=1.0)
-    GradientClippingOptimizer(inner, clipping=GradientClipping.NONE, max_gradient=1.0)
-
-
 def test_limits_from_torch_and_from_python():
     params, limit = holding([3, 4]), torch.tensor(1.0, dtype=torch.bfloat16, requires_grad=True)
     clipper = funclip.clip_by_global_norm(limit)
@@ -154,12 +156,6 @@ def test_limits_from_torch_and_from_python():
     branching = funclip.clip_by_global_norm(lambda step: 1.0 if step < 10 else 2.0)
     with pytest.raises(TypeError, match=r"jnp\.where"):
         bridge.Clipper(params, branching)()
-
-
-def test_a_guard_that_cannot_skip_warns():
-    tx = funclip.guard(funclip.clip_by_global_norm(1.0), optax.identity())
-    with pytest.warns(UserWarning, match="GradientClippingOptimizer"):
-        bridge.Clipper(holding([1]), tx)
 
 
 def test_it_has_all_that_torchrecs_wrapper_has(torchrec):

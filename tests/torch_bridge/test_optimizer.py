@@ -201,7 +201,7 @@ def test_a_checkpoint_of_another_clipper_changes_nothing():
     ("options", "message"),
     [
         ({"clipping": "sideways"}, "clipping"),
-        ({"max_gradient": -1}, "max_gradient"),
+        ({"clipping": NORM, "max_gradient": -1}, "max_gradient"),
         ({"norm_type": "fro"}, "norm_type"),
         ({"clipping": adaptive(), "max_gradient": 1.0}, "don't apply"),
         ({"skip_above": math.nan}, "skip_above"),
@@ -211,12 +211,6 @@ def test_a_checkpoint_of_another_clipper_changes_nothing():
 def test_bad_settings_are_refused_at_construction(options, message):
     with pytest.raises(ValueError, match=message):
         GradientClippingOptimizer(torch.optim.SGD(holding([1])), **options)
-
-
-def test_groups_that_would_be_ignored_warn():
-    params = holding([1])
-    with pytest.warns(UserWarning, match="enable_global_grad_clip"):
-        GradientClippingOptimizer(torch.optim.SGD(params), NORM, param_to_pgs={params[0]: []})
 
 
 @pytest.mark.usefixtures("cpu_route")

@@ -23,6 +23,28 @@ def test_accelerate_with_accumulation(scaled):
     assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_accelerate_learns_of_an_overflow_as_from_the_bare_optimizer(fused):
+    def run(wrap):
+        accelerator = need("accelerate").Accelerator(cpu=True)
+        accelerator.scaler = torch.amp.GradScaler("cpu")
+        model, skipped = mlp(), []
+        optimizer = wrap(torch.optim.AdamW(model.parameters(), fused=fused))
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
+        for factor in (1, 1e38, 1):
+            optimizer.zero_grad()
+            accelerator.backward(model(batch(0)).sum() * factor)
+            optimizer.step()
+            schedule.step()
+            skipped.append(accelerator.optimizer_step_was_skipped)
+        return skipped, schedule.get_last_lr(), accelerator.scaler.get_scale()
+
+    ours = run(bridge.stabilize)
+    assert ours == run(lambda bare: bare)
+    assert ours[0] == [False, not fused, False]
+
+
 def train_with_lightning(wrapped, scaled, directory):
     lightning = need("lightning.pytorch")
 

@@ -125,22 +125,19 @@ def test_migration_keeps_or_finds_the_sharding():
         assert all(moments[k].sharding == params[k].sharding for k in SPECS)
 
 
-def test_stabilize_bounds_the_step_of_the_whole_model():
-    def step(wrap, *trees, **options):
-        tx = funclip.stabilize(optax.sgd(10.0, 0.9), min_norm=0, layer_axes=AXES, **options)
+def test_a_nan_in_one_shard_that_is_set_aside_skips_on_all():
+    specs = {"a": P(), "b": P(mesh_of().axis_names)}
+    clipper = funclip.clip_by_group({"a": make("global"), "b": None}, {"a": "a", "b": "b"})
+    tx = funclip.guard(clipper, optax.sgd(1.0))
 
-        def update(grads, params):
-            return tx.update(grads, tx.init(params), params)[0]
+    @jax.jit
+    @jax.shard_map(mesh=mesh_of(), in_specs=(specs,), out_specs=specs)
+    def update(grads):
+        return tx.update(grads, tx.init(grads))[0]
 
-        return jax.jit(wrap(update))(*trees)
-
-    expected = optax.tree.scale(-0.005 * optax.tree.norm(PARAMS) / optax.tree.norm(GRADS), GRADS)
-    specs = {"in_specs": (SPECS, SPECS), "out_specs": SPECS}
-    by_shard = jax.shard_map(mesh=mesh_of(), **specs)
-    assert_close(step(by_shard, GRADS, PARAMS, shard_specs=SPECS), expected, 1e-5)
-    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
-        found = step(lambda f: f, placed(GRADS, mesh), placed(PARAMS, mesh))
-    assert_close(found, expected, 1e-5)
+    for last, expected in ((1.0, -1), (jnp.nan, 0)):
+        updates = update({"a": jnp.ones(1), "b": jnp.ones(4).at[3].set(last)})
+        assert_close(updates, [expected] * 5)
 
 
 def test_stabilize_around_adam_has_one_limit_on_every_device():
