@@ -30,5 +30,5 @@ nav:
   - JAX: [docs/optax.md, docs/large-models.md, docs/per-example.md]
   - torch: [docs/torch.md, docs/wrapper.md]
   - Both: [docs/mixed-precision.md, docs/sharding.md, docs/trainers.md]
-  - Reference: [docs/api.md, docs/checkpoints.md, docs/benchmarks.md, docs/accelerators.md]
+  - Reference: [docs/api.md, docs/checkpoints.md, docs/benchmarks.md, docs/accelerators.md, CHANGELOG.md]
   - docs/contributing.md

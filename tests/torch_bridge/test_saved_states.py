@@ -61,6 +61,18 @@ def test_a_saved_state_dict_goes_on(name):
     assert_close((grads, {key: metrics[key] for key in saved["next"][1]}), saved["next"])
 
 
+def test_format_4_goes_on_under_its_own_norm_type_alone():
+    def clipper(order):
+        return bridge.Clipper(holding([1, 1]), funclip.autoclip(50, window=4, norm_type=order))
+
+    saved = torch.load(SAVED.with_name("format-4") / "autoclip.pt", weights_only=True)
+    with pytest.raises(ValueError, match="norm_type"):
+        clipper(2).load_state_dict(saved)
+    (resumed := clipper(1)).load_state_dict(saved)  # it had one step, on a gradient of (3, 4)
+    resumed()
+    assert resumed.metrics()["clip_threshold"] == (7 + 2) / 2
+
+
 if __name__ == "__main__":
     SAVED.mkdir(parents=True, exist_ok=True)
     for name in IN_JAX:
