@@ -23,7 +23,6 @@ optimizer = bridge.GradientClippingOptimizer(
     torch.optim.AdamW([*trunk.parameters(), *expert.parameters()], 1e-2),
     bridge.GradientClipping.NORM,
     max_gradient=1.0,
-    enable_global_grad_clip=True,
     param_to_pgs={p: [mesh.get_group()] for p in expert.parameters()},
 )
 for step in range(1, 41):

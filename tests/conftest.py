@@ -17,9 +17,15 @@ QUICK = {
 }
 
 os.environ["MPLBACKEND"] = "agg"
+if "PYTEST_XDIST_WORKER" in os.environ:  # each worker's threads would spin on the others' cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 # XLA splits a program to compile it on many cores. For small ones that only costs time.
-flags = os.environ.get("XLA_FLAGS", "")
-os.environ["XLA_FLAGS"] = f"--xla_cpu_parallel_codegen_split_count=1 {flags}"
+flags = ["--xla_cpu_parallel_codegen_split_count=1"]
+if "FUNCLIP_TEST_OPTIMIZED" not in os.environ:  # most of the tests' time is in making machine code
+    flags += ["--xla_backend_optimization_level=0", "--xla_llvm_disable_expensive_passes=true"]
+    if jax.__version_info__ < (0, 11):  # a flag that XLA doesn't know is fatal
+        flags += ["--xla_cpu_use_fusion_emitters=false"]
+os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
 # Many tests compile the same small programs. JAX locks no file, so processes don't share.
 jax.config.update("jax_compilation_cache_dir", cache := tempfile.mkdtemp())

@@ -339,7 +339,7 @@ def one_rank_may_watch():
 
 
 def settings_that_decide_must_match():
-    for options in ({"norm_type": 1}, {"skip_nonfinite": True}):
+    for options in ({"norm_type": 1}, {"skip_nonfinite": False}):
         params = holding([3])
         with pytest.raises(ValueError, match="All ranks must clip alike"):
             sharded_wrapper(params, NORM, **mine(options, {})).step()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from funclip.bridge._compat.engines import check_not_hiding
@@ -26,7 +27,8 @@ def is_from_torch(optimizer: object) -> bool:
 
 def is_other_step(name: str) -> bool:
     """Whether a method is such as `first_step` of a sharpness-aware optimizer."""
-    return name.endswith("_step") and not name.startswith(("_", "get_", "set_"))
+    is_accessor = name.startswith(("_", "get_", "set_"))
+    return name.endswith("_step") and not (is_accessor or hasattr(Optimizer, name))
 
 
 class KeepsGradients(TorchFunctionMode):

@@ -77,12 +77,13 @@ class DistributedGradients(Gradients):
                     "param_to_pgs={p: [model.process_group] for p in model.parameters()} (an empty "
                     "list under NO_SHARD), or use fully_shard."
                 )
-            elif shards is None and _differs_by_rank(parameter):
+            elif not groups.shards_of and _may_differ_by_rank(parameter):
                 self.fault = (
                     f"DDP leaves out a parameter of shape {tuple(parameter.shape)}, as it does "
-                    "torchrec's sharded dense tables, so each rank would have a norm of its own. "
-                    "On every rank, list each such parameter in param_to_pgs, with the group that "
-                    "it is split over: {p: [dist.group.WORLD] for p in tables}."
+                    "torchrec's dense tables, so each rank may have a norm of its own. On every "
+                    "rank, list the shards with the group that they are split over: "
+                    "param_to_pgs={p: [dist.group.WORLD] for p in shards}. If all are copies, list "
+                    "them with no group: {p: [] for p in copies}."
                 )
             self.plain[shards or ()].append(slot)
         self.meshes = [
@@ -212,7 +213,8 @@ class DistributedGradients(Gradients):
         return sums, sections
 
 
-def _differs_by_rank(parameter: Tensor) -> bool:
+def _may_differ_by_rank(parameter: Tensor) -> bool:
+    """Nothing tells torchrec's sharded tables from those that it copies. The caller must."""
     if not is_left_out_of_ddp(parameter) or dist.get_world_size() == 1:
         return False
     return parameter.requires_grad and not is_updated_in_backward(parameter)

@@ -53,8 +53,9 @@ def find_placement(x: Array, spec: PartitionSpec | None, strict: bool) -> Placem
 
 def mean_over_devices(x: Array) -> Array:
     """Under `shard_map` and `pmap` each device may have its own loss. All need one verdict."""
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    return lax.pmean(x, axes) if axes else x
+    for axis in jax.sharding.get_abstract_mesh().manual_axes:
+        x = lax.pmean(x, axis)  # one at a time, since `x` may vary along only some
+    return x
 
 
 def _is_mapped(axis: Hashable, x: Array, strict: bool) -> bool:

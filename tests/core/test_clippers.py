@@ -144,7 +144,7 @@ def test_bad_limits_are_refused(clip, limit):
 @pytest.mark.parametrize("clip", FIXED)
 def test_a_negative_limit_found_while_tracing_flips_nothing(clip):
     updates, state = once(clip(lambda step: -1.0), jnp.array([3.0, 4.0]))
-    assert jnp.isnan(updates).all()
+    assert updates.tolist() == [0, 0]
     assert jnp.isnan(state.clip_threshold)
 
 

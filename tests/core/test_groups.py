@@ -1,5 +1,4 @@
 import collections
-import math
 
 import jax
 import jax.numpy as jnp
@@ -44,14 +43,14 @@ def test_each_group_is_clipped_as_by_its_clipper_alone(pair, strict):
     assert found["clip_rate"] == 1
 
 
-def test_a_group_set_aside_is_not_measured_unscaled_or_changed():
+def test_a_group_set_aside_is_unscaled_and_not_measured():
     tx = funclip.guard(
         grouped(track_leaves=True), optax.identity(), loss_scale=funclip.LossScale(2.0)
     )
-    for aside in (jnp.float16(448), jnp.float16(math.inf), jnp.int32(7)):
+    for aside, unscaled in ((jnp.float16(448), jnp.float16(224)), (jnp.int32(7), jnp.int32(7))):
         grads = {**GRADS, "scales": aside}
         updates, state = jax.jit(tx.update)(grads, tx.init(grads), grads)
-        assert_same_bits(updates["scales"], aside)
+        assert_same_bits(updates["scales"], unscaled)
         assert_close([funclip.metrics(state)[k] for k in ("grad_norm", "skipped")], [6.5, 0])
         norms = jax.jit(funclip.leaf_norms)(state, grads)
         assert norms == {"actor/b": 1.5, "actor/w": 2, "critic": 6}

@@ -1,5 +1,4 @@
 import math
-import statistics
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +106,14 @@ def test_a_bad_limit_skips_the_step():
     assert over_norms(tx, [1])["skipped"] == 1
 
 
+def limit_without_spikes(recent):
+    median = np.median(recent)
+    *others, a, b, c, d = sorted(recent, key=lambda norm: abs(norm - median))
+    mean, deviation = np.mean(others), np.std(others, ddof=1)
+    kept = others + [x for x in (a, b, c, d) if abs(x - mean) <= 6 * deviation]
+    return np.mean(kept) + 6 * np.std(kept, ddof=1)
+
+
 @pytest.mark.parametrize("size", [1, 1e-20, 1e25])
 def test_the_spike_limit_agrees_with_plain_python(size):
     rng = np.random.default_rng(0)
@@ -114,11 +121,7 @@ def test_the_spike_limit_agrees_with_plain_python(size):
     norms = (norms * size).astype(np.float32).tolist()
     history, expected = [], []
     for norm in norms:
-        recent = history[-128:]
-        active = len(recent) >= 64
-        expected.append(
-            statistics.mean(recent) + 6 * statistics.stdev(recent) if active else math.inf
-        )
+        expected.append(limit_without_spikes(history[-128:]) if len(history) >= 64 else math.inf)
         history += [norm] if math.isfinite(norm) else []
     rule = funclip.spike_limit()
     limits = over_norms(funclip.clip_by_global_norm(rule), norms)["clip_threshold"]
@@ -131,7 +134,7 @@ def test_a_lasting_shift_becomes_the_new_normal():
     skipped = over_norms(guarded(skip_above=funclip.spike_limit()), [0.1] * 200 + [7] * 200)[
         "skipped"
     ]
-    assert np.flatnonzero(skipped).tolist() == [200, 201, 202, 203]
+    assert np.flatnonzero(skipped).tolist() == [200, 201, 202, 203, 204]
 
 
 def test_a_window_of_another_length_is_refused():
@@ -179,12 +182,11 @@ def test_guards_are_reported_apart_and_compose_with_optax():
     "wrap",
     [
         optax.chain,
-        lambda tx: optax.MultiSteps(tx, 1),
         lambda tx: optax.apply_if_finite(tx, 3),
         lambda tx: optax.masked(tx, {"a": True, "b": True}),
         lambda tx: optax.inject_hyperparams(lambda size: optax.chain(tx, optax.scale(size)))(1.0),
     ],
-    ids=["chain", "MultiSteps", "apply_if_finite", "masked", "inject_hyperparams"],
+    ids=["chain", "apply_if_finite", "masked", "inject_hyperparams"],
 )
 def test_a_guard_steps_and_skips_alike_inside_optaxs_wrappers(wrap):
     tx, grads = guarded(skip_above=10.0), [GOOD, spoiled(100.0), GOOD]

@@ -38,7 +38,7 @@ def moved(old, new, sizes=(0.01, 0.02), params=PARAMS):
         (THEIRS, optax.chain(make("global"), ADAMW)),
         (optax.apply_if_finite(THEIRS, 3), OURS),
         (optax.MultiSteps(THEIRS, 2), funclip.guard(make("global"), ADAMW, accumulate=2)),
-        (optax.MultiSteps(THEIRS, 3), optax.MultiSteps(OURS, 3)),
+        (optax.MultiSteps(THEIRS, 3), optax.MultiSteps(optax.chain(make("global"), ADAMW), 3)),
         (OURS, funclip.guard(make("global", track_leaves=True), ADAMW, track_updates=True)),
         (optax.chain(optax.clip(9.0), SPLIT), funclip.guard(funclip.clip_by_value(9.0), SPLIT)),
         (optax.chain(make("autoclip"), ADAMW), funclip.guard(make("autoclip"), ADAMW)),

@@ -17,10 +17,7 @@ def on_cpus(count):
 
 def test_on_a_mesh_of_four_devices():
     command = sys.executable, "-m", "pytest", "-q", "--tb=short", HERE / "sharded"
-    # These test XLA's partitioning, which comes before LLVM, so LLVM may do less.
-    env = on_cpus(4)
-    env["XLA_FLAGS"] += " --xla_backend_optimization_level=1"
-    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    result = subprocess.run(command, env=on_cpus(4), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 

@@ -33,9 +33,9 @@ def calm(count, center=1.0):
     return np.random.default_rng(0).normal(center, 0.05, count).tolist()
 
 
-def test_one_spike_hides_the_next_unless_the_limit_is_robust():
-    norms = [*calm(100), 1e4, *calm(10), 3000, *calm(5)]
-    for robust, skips in ((False, [100]), (True, [100, 111])):
+def test_a_burst_of_spikes_hides_the_next_unless_the_limit_is_robust():
+    norms = [*calm(100), *[1e4] * 10, *calm(10), 3000, *calm(5)]
+    for robust, skips in ((False, [*range(100, 105)]), (True, [*range(100, 110), 120])):
         found = over(guarded(skip_above=funclip.spike_limit(robust=robust)), norms)
         assert np.flatnonzero(found["skipped"]).tolist() == skips
 

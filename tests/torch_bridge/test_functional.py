@@ -147,8 +147,8 @@ def test_two_parameters_with_one_gradient_scale_it_once(device):
     assert_close(grad, np.array([3, 4]) / 50**0.5)
 
 
-def test_gradients_in_place_of_parameters_warn():
-    with pytest.warns(UserWarning, match="not their gradients"):
+def test_gradients_in_place_of_parameters_are_refused():
+    with pytest.raises(ValueError, match="not their gradients"):
         bridge.clip_grad_norm_(grads_of(holding([3, 4])), 1.0)
 
 

@@ -28,7 +28,8 @@ def world(size, directory):
 
         def run(case, *arguments, route=Route.CPU):
             futures = [rank.submit(cases.failure_of, route, case, *arguments) for rank in ranks]
-            return [failure for future in futures if (failure := future.result())]
+            failures = [failure for future in futures if (failure := future.result())]
+            assert not failures, failures[0]
 
         yield run
 
@@ -46,7 +47,7 @@ class TestTwoRanks:
         "strategy", ["ddp", "ddp with bucket views", "fsdp2", "tp", "tp beside plain"]
     )
     def test_agrees_with_one_process(self, run, strategy):
-        assert not (failures := run(cases.agrees_with_one_process, strategy)), failures[0]
+        run(cases.agrees_with_one_process, strategy)
 
     @pytest.mark.parametrize(
         "case",
@@ -79,25 +80,25 @@ class TestTwoRanks:
         ],
     )
     def test_case(self, run, case, chosen_route):
-        assert not (failures := run(case, route=chosen_route)), failures[0]
+        run(case, route=chosen_route)
 
     @pytest.mark.usefixtures("torchrec")
     def test_the_wrapper_agrees_with_torchrec(self, run):
-        assert not (failures := run(cases.the_wrapper_agrees_with_torchrec)), failures[0]
+        run(cases.the_wrapper_agrees_with_torchrec)
 
     @pytest.mark.usefixtures("torchrec")
     def test_a_sharded_recommender(self, run):
-        assert not (failures := run(stacks.a_sharded_recommender_is_clipped_and_watched)), failures
+        run(stacks.a_sharded_recommender_is_clipped_and_watched)
 
     def test_a_distributed_checkpoint_needs_no_loss(self, run):
-        assert not (failures := run(parts.a_distributed_checkpoint_needs_no_loss)), failures[0]
+        run(parts.a_distributed_checkpoint_needs_no_loss)
 
     def test_a_deep_copy(self, run):
-        assert not (failures := run(stacks.a_copy_is_split_over_the_same_groups)), failures[0]
+        run(stacks.a_copy_is_split_over_the_same_groups)
 
     def test_accelerate(self, run):
         need("accelerate")
-        assert not (failures := run(cases.accelerate_on_two_processes)), failures[0]
+        run(cases.accelerate_on_two_processes)
 
 
 class TestFourRanks:
@@ -105,17 +106,15 @@ class TestFourRanks:
 
     @pytest.mark.parametrize("strategy", ["fsdp2", "hsdp", "fsdp2 over tp"])
     def test_agrees_with_one_process(self, run, strategy):
-        assert not (failures := run(cases.agrees_with_one_process, strategy)), failures[0]
+        run(cases.agrees_with_one_process, strategy)
 
     @pytest.mark.parametrize("case", [cases.experts_and_several_groups, cases.two_meshes])
     def test_case(self, run, case):
-        assert not (failures := run(case)), failures[0]
+        run(case)
 
     def test_a_distributed_checkpoint_resumes_on_another_number_of_ranks(self, run, tmp_path):
         with world(2, tmp_path) as run_on_two:
             for kind in DCP_OPTIONS:
                 (folder := tmp_path / kind).mkdir()
-                assert not (failures := run_on_two(stacks.train_and_save, kind, folder)), failures[
-                    0
-                ]
-                assert not (failures := run(stacks.resume, kind, folder)), failures[0]
+                run_on_two(stacks.train_and_save, kind, folder)
+                run(stacks.resume, kind, folder)

@@ -85,11 +85,11 @@ def test_traffic_does_not_grow_with_the_tensors(monkeypatch, traffic, route, nam
 @pytest.mark.parametrize(
     ("clipping", "options", "fused", "reads"),
     [
-        (funclip.zclip(), {}, False, 0),
-        (funclip.zclip(), {"skip_nonfinite": True}, True, 0),
-        (funclip.zclip(), {"skip_nonfinite": True}, False, 1),
+        (funclip.zclip(), {"skip_nonfinite": False}, False, 0),
+        (funclip.zclip(), {}, True, 0),
+        (funclip.zclip(), {}, False, 1),
         (funclip.clip_by_global_norm(lambda _: 1.0), {}, True, 0),
-        (funclip.clip_by_global_norm(lambda _: 1.0), {}, False, 1),
+        (funclip.clip_by_global_norm(lambda _: 1.0), {"skip_nonfinite": False}, False, 1),
     ],
 )
 def test_the_host_waits_only_for_a_verdict_that_it_must_act_on(

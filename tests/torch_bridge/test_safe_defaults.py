@@ -114,7 +114,8 @@ def step_in_hooks(parameters):
 
 
 def fuse_in_backward(parameters):
-    need("torch.distributed.optim")._apply_optimizer_in_backward(torch.optim.SGD, parameters, {"lr": 1.0})
+    optim = need("torch.distributed.optim")
+    optim._apply_optimizer_in_backward(torch.optim.SGD, parameters, {"lr": 1.0})
 
 
 @pytest.mark.parametrize("attach", [step_in_hooks, fuse_in_backward])
