@@ -33,8 +33,8 @@ def stages(device: str) -> list[Stage]:
         bridge = "tests/torch_bridge/test_streams.py -k 'DEVICE and general'"
         core = "tests/core/test_norm.py -k float64_accumulation"
     return [
-        Stage("jax-on-device.md", 50, f"{tables} --route DEVICE --only bridge wrapper"),
-        Stage("jax-on-host.md", 50, f"{tables} --route HOST --only bridge wrapper"),
+        Stage("jax-on-device.md", 50, f"{tables} --decide-on device --only bridge wrapper"),
+        Stage("jax-on-host.md", 50, f"{tables} --decide-on host --only bridge wrapper"),
         Stage("optax.md", 120, f"{tables} --only optax guard"),
         Stage("bridge-tests.txt", 140, f"{tests} {bridge}"),
         Stage("core-tests.txt", 100, f"{tests} {core}"),

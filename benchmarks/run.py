@@ -17,7 +17,7 @@ import torch_step
 from harness import REHEARSAL
 from tables import print_table
 
-from funclip.bridge._xla.routes import ROUTES, Route, route_of
+from funclip.bridge._grads.devices import ACCELERATORS, Accelerator, accelerator_of
 
 TABLES = {
     "bridge": torch_clip.speed,
@@ -44,15 +44,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--route", choices=Route.__members__, help="in place of the bridge's own")
+    parser.add_argument("--decide-on", choices=["device", "host"], help="as for an accelerator")
     arguments = parser.parse_args()
     device = torch.empty(0, device=arguments.device).device
-    if arguments.route:
-        ROUTES[device] = Route[arguments.route]
+    if arguments.decide_on:
+        ACCELERATORS[device] = Accelerator(arguments.decide_on == "device", has_float64=True)
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print("A rehearsal: these figures mean nothing.\n" * REHEARSAL, end="")
     versions = (f"{module.__name__} {module.__version__}" for module in (jax, optax, torch))
-    print(name, route_of(device), f"{torch.get_num_threads()} threads", *versions, sep=", ")
+    print(name, accelerator_of(device), f"{torch.get_num_threads()} threads", *versions, sep=", ")
     for name in arguments.only:
         print(f"\n{TABLES[name].__doc__}\n")
         print_table(TABLES[name](arguments.device))

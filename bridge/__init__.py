@@ -1,5 +1,7 @@
 """funclip for torch: the same decision, in XLA, on gradients that torch changes in place."""
 
+import sys
+
 try:
     import torch  # noqa: F401
 except ModuleNotFoundError as error:
@@ -11,7 +13,7 @@ except ModuleNotFoundError as error:
         name="torch",
     ) from error
 
-from funclip.bridge._backward import clipped_backward
+from funclip.bridge import _engine
 from funclip.bridge._clipper import Clipper
 from funclip.bridge._functional import (
     clip_grad_norm_,
@@ -22,6 +24,7 @@ from funclip.bridge._functional import (
 from funclip.bridge._monitor import monitor_embeddings
 from funclip.bridge._optimizer import GradientClipping, GradientClippingOptimizer, stabilize
 from funclip.bridge._penalty import gradient_penalty
+from funclip.bridge._per_example.backward import clipped_backward
 
 __all__ = [
     "Clipper",
@@ -36,3 +39,7 @@ __all__ = [
     "monitor_embeddings",
     "stabilize",
 ]
+
+# A whole model that a user has pickled names the module of our hook on its buffers.
+sys.modules[f"{__name__}._step"] = _engine
+sys.modules[f"{__name__}._step.buffers"] = _engine.buffers

@@ -1,6 +1,5 @@
 """What the trainers' callbacks share. They clip just ahead of the trainer's own optimizer."""
 
-from dataclasses import replace
 from typing import Any, Self
 
 import optax
@@ -9,18 +8,13 @@ from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
 from funclip._observe.incidents import Incident
+from funclip._observe.log_lines import log_interval
 from funclip._steps.limits import Limit
-from funclip.bridge._compat.engines import HIDDEN
-from funclip.bridge._compat.torch_amp import Scaling, is_unscaled
-from funclip.bridge._optim.checks import check_wrappable, is_other_step
-from funclip.bridge._optim.stand_in import OptimizerWrapper
-from funclip.bridge._ranks.groups import NO_GROUPS
-from funclip.bridge._state.recent import Recent
-from funclip.bridge._step.binding import Binding
-from funclip.bridge._step.buffers import Buffers
-from funclip.bridge._step.settings import MAX_SKIPS, Settings, stabilizing_clipper
-from funclip.bridge._step.stateful import StatefulStep
-from funclip.bridge._step.watch import Watch
+from funclip.bridge._compat.torch_amp import UNSCALED, Scaling, is_unscaled
+from funclip.bridge._compat.trainers import HIDDEN
+from funclip.bridge._engine.engine import Engine
+from funclip.bridge._engine.options import MAX_SKIPS, Options, Skipping, stabilizing_clipper
+from funclip.bridge._optimizer.stand_in import OptimizerWrapper, check_wrappable, is_other_step
 
 
 class Callback:
@@ -36,12 +30,17 @@ class Callback:
         restart_on_mismatch: bool = False,
         incidents: bool = False,
     ) -> None:
-        settings = Settings.of(transformation, NO_GROUPS, log_every, restart_on_mismatch)
-        settings = replace(settings, incidents=incidents, warns_of_skips=skip_nonfinite is None)
-        self._settings = settings.skipping(
-            skip_nonfinite is not False, skip_above, skip_loss_above, max_consecutive_skips
+        self._options = Options(
+            transformation,
+            log_interval("log_every", log_every),
+            restart_on_mismatch,
+            has_optimizer=True,
+            skipping=Skipping.of(
+                skip_nonfinite, skip_above, skip_loss_above, max_consecutive_skips
+            ),
+            incidents=incidents,
         )
-        self._bindings: list[Binding] = []  # one for each optimizer
+        self._engines: list[Engine] = []  # one for each optimizer
         self._losses: list[Tensor] = []  # of the backward passes that led to this step
         self._has_used_losses = False
 
@@ -62,43 +61,45 @@ class Callback:
 
     def metrics(self) -> dict[str, Tensor]:
         """What the last step did. With several optimizers, each key is led by a position."""
-        return self._merged([binding.metrics() for binding in self._bindings])
+        return self._merged([engine.metrics() for engine in self._engines])
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
-        return self._merged([binding.leaf_norms() for binding in self._bindings])
+        return self._merged([engine.leaf_norms() for engine in self._engines])
 
     def incidents(self) -> list[Incident]:
         """The spikes, NaNs, stalls and throttles of this run, at the trainer's steps."""
         self._check_started()
-        found = [incident for binding in self._bindings for incident in binding.incidents()]
-        return sorted(found, key=lambda incident: incident.step)
+        incidents = [incident for engine in self._engines for incident in engine.incidents()]
+        return sorted(incidents, key=lambda incident: incident.step)
 
     def _check_skips(self, most: int) -> None:
-        for binding in self._bindings:
-            binding.check_skips(most)
+        for engine in self._engines:
+            engine.check_skips(most)
+
+    @property
+    def _judges_loss(self) -> bool:
+        return self._options.skipping.loss_rule is not None
 
     def _log_line(self, is_written: bool) -> dict[str, Tensor]:
-        pairs = zip(self._recent, self._bindings, strict=True)
-        return self._merged([x.metrics() | ago.metrics(x.history, is_written) for ago, x in pairs])
+        pairs = zip(self._engines, self._recent, strict=True)
+        return self._merged([x.metrics() | recent.metrics(is_written) for x, recent in pairs])
 
     def _finish(self) -> None:
         """Warn of what is still unread, and let go of the model's buffers."""
-        for binding in self._bindings:
-            binding.buffers = None
-            if binding.watch is not None:
-                binding.watch.look(lag=0)
+        for engine in self._engines:
+            engine.buffers = None
+            if self._options.incidents:
+                engine.incidents()
 
     def _check_started(self) -> None:
-        if not self._bindings:
+        if not self._engines:
             raise ValueError("Training has not started, so nothing is measured yet.")
 
-    def _merged(self, found: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    def _merged(self, by_engine: list[dict[str, Tensor]]) -> dict[str, Tensor]:
         self._check_started()
-        prefixes = [f"{i}/" for i in range(len(found))] if len(found) > 1 else [""]
-        return {
-            p + k: x for p, values in zip(prefixes, found, strict=True) for k, x in values.items()
-        }
+        pairs = zip(_prefixes(len(by_engine)), by_engine, strict=True)
+        return {prefix + name: x for prefix, values in pairs for name, x in values.items()}
 
     def _bind(self, model: nn.Module, optimizers: list[Any], saved: list[Any] | None) -> None:
         for optimizer in optimizers:
@@ -113,54 +114,83 @@ class Callback:
                 )
         if saved is not None and len(saved) != len(optimizers):
             raise ValueError(f"The state is for {len(saved)} optimizers, not {len(optimizers)}.")
-        bindings = [Binding(optimizer, self._settings, model=model) for optimizer in optimizers]
-        for binding, state in zip(bindings, saved or [], strict=False):
-            binding.prepare_load(state)()
-        buffers = Buffers(model)
-        for i, binding in enumerate(bindings):
-            binding.buffers = buffers
-            if binding.watch is not None and len(bindings) > 1:
-                binding.watch = Watch(prefix=f"{i}/")
-        self._bindings, self._losses = bindings, []
-        self._recent = [Recent(binding.history) for binding in bindings]
+        engines = [
+            Engine(optimizer, self._options, model=model, prefix=prefix)
+            for optimizer, prefix in zip(optimizers, _prefixes(len(optimizers)), strict=True)
+        ]
+        for engine, state_dict in zip(engines, saved or [], strict=False):
+            engine.state = engine.load(state_dict)
+        self._engines, self._losses = engines, []
+        self._recent = list(map(_Recent, engines))
 
     def _note_loss(self, loss: Tensor) -> None:
         """Several optimizers may step on one loss, so it is kept until the next comes."""
         earlier = [] if self._has_used_losses else self._losses
         self._losses, self._has_used_losses = [*earlier, loss.detach().float()], False
 
-    def _clip(self, index: int, number: int, scaler: Any, weight: float = 1) -> Tensor | None:
+    def _clip(
+        self, index: int, step: int, scaler: torch.amp.GradScaler | None, weight: float = 1
+    ) -> Tensor | None:
         """The norm. Skips a step by dropping its gradients: optimizers pass over such parameters.
 
         The step's loss is the sum of `_losses`, times `weight`.
         """
-        if not _is_active(binding := self._bindings[index]):
+        engine = self._engines[index]
+        if not _has_had_gradients(engine):
             return None
         loss = torch.stack(self._losses).sum() * weight if self._losses else None
-        optimizer, scaling, self._has_used_losses = binding.owner, Scaling(), True
-        if scaler is not None and scaler.is_enabled():
-            if not is_unscaled(scaler, optimizer):
-                scaler.unscale_(optimizer)
-            scaling = Scaling(found_inf=torch.zeros(()))  # the norm shows an overflow
-        norm, should_step = StatefulStep(binding, scaling).run(loss, number=number)
-        binding.look_for_incidents(is_scaled=scaling.found_inf is not None)
-        self._recent[index].add(norm)
-        for parameter in () if should_step else binding.follow():
-            parameter.grad = None
-        return norm
+        self._has_used_losses = True
+        scaling = _unscale_(scaler, engine.owner)
+        result = engine.clip(scaling, loss, step=step)
+        engine.look_for_incidents(scaling)
+        self._recent[index].add(result.norm)
+        if not result.should_step:
+            for parameter in engine.parameters():
+                parameter.grad = None
+        return result.norm
 
     def _check_gradients_arrive(self) -> None:
-        if any(map(_is_active, self._bindings)):
+        if any(map(_has_had_gradients, self._engines)):
             return
-        if not any(p.requires_grad for binding in self._bindings for p in binding.follow()):
+        if not any(p.requires_grad for engine in self._engines for p in engine.parameters()):
             raise RuntimeError("All the optimizer's parameters are frozen, so none can train.")
         raise RuntimeError(f"No parameter has a gradient. This training engine {HIDDEN}")
 
 
-def _is_active(binding: Binding) -> bool:
-    """Whether it has had a gradient yet, on any rank. All must ask together."""
-    if binding.has_stepped:
+class _Recent:
+    """What happened since a trainer's last log line. Nothing here waits for a device."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._counts, self._peak = engine.state.counts(), torch.tensor(torch.nan)
+
+    def add(self, norm: Tensor) -> None:
+        finite = norm.nan_to_num(torch.nan, torch.nan)  # the others show as skips
+        self._peak = torch.fmax(finite, self._peak)
+
+    def metrics(self, restart: bool) -> dict[str, Tensor]:
+        counts, peak = self._engine.state.counts(), self._peak
+        steps, clips, skips = (counts - self._counts.to(counts.device)).float()
+        if restart:
+            self._counts, self._peak = counts, torch.tensor(torch.nan)
+        rate = clips / steps.clamp(min=1)
+        return {"grad_norm_max": peak, "recent_skips": skips, "recent_clip_rate": rate}
+
+
+def _prefixes(count: int) -> list[str]:
+    return [f"{i}/" for i in range(count)] if count > 1 else [""] * count
+
+
+def _unscale_(scaler: torch.amp.GradScaler | None, optimizer: Any) -> Scaling:
+    if scaler is None or not scaler.is_enabled():
+        return UNSCALED
+    if not is_unscaled(scaler, optimizer):
+        scaler.unscale_(optimizer)
+    return Scaling(found_inf=torch.zeros(()))  # the norm shows an overflow
+
+
+def _has_had_gradients(engine: Engine) -> bool:
+    """On any rank. All must ask together."""
+    if engine.has_stepped:
         return True
-    parameters = binding.follow()
-    here = any(p.grad is not None for p in parameters)
-    return any(binding.peers(parameters).exchange(here).values())
+    return engine.on_any_rank(any(p.grad is not None for p in engine.parameters()))

@@ -1,7 +1,6 @@
 """An optax transformation, with its state, over the gradients of torch parameters."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import optax
@@ -9,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from funclip.bridge._grads.parameters import Parameters, named_parameters
-from funclip.bridge._ranks.groups import Groups, ParamToGroups
-from funclip.bridge._step.binding import Binding
-from funclip.bridge._step.settings import Settings
-from funclip.bridge._step.stateful import StatefulStep
+from funclip._observe.log_lines import log_interval
+from funclip.bridge._distributed.groups import Groups, ParamToGroups
+from funclip.bridge._engine.engine import Engine
+from funclip.bridge._engine.options import Options
+from funclip.bridge._grads.parameters import Owner, Parameters, named_parameters
 
 
 class Clipper:
@@ -52,39 +51,38 @@ class Clipper:
         restart_on_mismatch: bool = False,
     ) -> None:
         groups = Groups(param_to_pgs, pipeline_group)
-        settings = Settings.of(transformation, groups, log_every, restart_on_mismatch)
-        settings = replace(settings, error_if_nonfinite=bool(error_if_nonfinite))
-        self._module = model_or_parameters if isinstance(model_or_parameters, nn.Module) else None
-        owner: Any = self._module
-        if owner is None:
+        options = Options(
+            transformation,
+            log_interval("log_every", log_every),
+            restart_on_mismatch,
+            error_if_nonfinite=bool(error_if_nonfinite),
+        )
+        if isinstance(model_or_parameters, nn.Module):
+            owner: Owner = model_or_parameters
+        else:
             owner = named_parameters(model_or_parameters, stacklevel=2)
-        self._binding = Binding(owner, settings)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._module is not None:
-            self._binding.owner = self._module
+        self._engine = Engine(owner, options, groups)
 
     @torch.compiler.disable
     def __call__(self) -> Tensor:
         """Clip in place, and return the norm before clipping."""
-        return StatefulStep(self._binding).run()[0]
+        return self._engine.clip().norm
 
     @torch.compiler.disable
     def metrics(self) -> dict[str, Tensor]:
         """What the last call did, as scalar tensors. See `funclip.metrics`."""
-        return self._binding.history.metrics()
+        return self._engine.metrics()
 
     def leaf_norms(self) -> dict[str, Tensor]:
         """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
-        return self._binding.leaf_norms()
+        return self._engine.leaf_norms()
 
     def state_dict(self) -> dict[str, Any]:
-        return self._binding.state_dict()
+        return self._engine.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict`. One that doesn't fit is refused, and nothing changes."""
-        self._binding.prepare_load(state_dict)()
+        self._engine.state = self._engine.load(state_dict)
 
     def _check_skips(self, most: int) -> None:
         raise ValueError("A Clipper never skips a step. GradientClippingOptimizer can.")

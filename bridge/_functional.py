@@ -1,7 +1,6 @@
 """Replacements for the clipping functions of `torch.nn.utils`."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,15 +9,16 @@ from torch import Tensor
 
 from funclip._base.checks import check_number
 from funclip._base.order import EUCLIDEAN, Order
-from funclip._observe.log_lines import log_interval
+from funclip._observe.log_lines import log_interval, log_line
 from funclip.bridge._compat.torch_tensors import check_not_traced, is_traced
-from funclip.bridge._grads.gradients import is_dtensor
+from funclip.bridge._distributed.collectives import rank
+from funclip.bridge._distributed.gradients import collect
+from funclip.bridge._distributed.groups import NO_GROUPS, Groups, ParamToGroups
+from funclip.bridge._engine.decision import Inputs, stateless_decider
+from funclip.bridge._engine.watch import check_finite
+from funclip.bridge._grads.gradients import PartNorms, is_dtensor
 from funclip.bridge._grads.parameters import Tensors, as_list, distinct, parameter_list
 from funclip.bridge._operators import operands, operator
-from funclip.bridge._ranks.gradients import gather
-from funclip.bridge._ranks.groups import NO_GROUPS, Groups, ParamToGroups
-from funclip.bridge._step.report import log_step
-from funclip.bridge._step.step import Step, stateless_decider
 
 _logged_calls = itertools.count(1)  # a function has no state in which to count its steps
 
@@ -54,17 +54,18 @@ def clip_grad_norm_(
         (tensor(5.), tensor([0.6000, 0.8000]))
     """
     parameters = as_list("parameters", parameters, stacklevel=2)
-    if (
-        is_traced()
-        and not (param_to_pgs or pipeline_group)
-        and (grads := operands(parameters, True))
-    ):
-        limit = _as_tensor(max_norm)
-        return _clip_norm_(grads, limit, None, float(norm_type), error_if_nonfinite, foreach)
-    limit_, order = as_limit("max_norm", max_norm), Order.parse(norm_type)
-    groups = Groups.of(param_to_pgs, pipeline_group)
-    parameters = parameter_list(parameters)
-    return _run(parameters, None, groups, order, limit_, error_if_nonfinite, foreach)
+    has_groups = bool(param_to_pgs or pipeline_group)
+    if is_traced() and not has_groups and (grads := operands(parameters, take_grads=True)):
+        bound = _as_tensor(max_norm)
+        return _clip_norm_(grads, bound, None, float(norm_type), error_if_nonfinite, foreach)
+    return _run(
+        parameter_list(parameters),
+        limit=as_limit("max_norm", max_norm),
+        order=Order.parse(norm_type),
+        groups=Groups.of(param_to_pgs, pipeline_group),
+        error_if_nonfinite=error_if_nonfinite,
+        foreach=foreach,
+    )
 
 
 def get_total_norm(
@@ -72,6 +73,7 @@ def get_total_norm(
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
+    dtype: torch.dtype | None = None,
     *,
     param_to_pgs: ParamToGroups | None = None,
     pipeline_group: "dist.ProcessGroup | None" = None,
@@ -79,16 +81,29 @@ def get_total_norm(
     """The norm of the tensors themselves, taken as one vector.
 
     The arguments are those of `clip_grad_norm_`. The keys of `param_to_pgs` may be the tensors, or
-    the parameters whose gradients they are. `foreach` has nothing to choose here.
+    the parameters whose gradients they are. `foreach` has nothing to choose here. The result has
+    the `dtype`, if one is given, and float64 also makes it that accurate.
     """
     tensors = as_list("tensors", tensors, stacklevel=2)
-    if is_traced() and not (param_to_pgs or pipeline_group) and (found := operands(tensors, False)):
-        return _total_norm([x.detach() for x in found], float(norm_type), error_if_nonfinite)
-    order, groups = Order.parse(norm_type), Groups.of(param_to_pgs, pipeline_group)
-    tensors = distinct("tensors", tensors)
-    owners = {id(p.grad): p for p in param_to_pgs or () if p.is_leaf}
-    parameters = [owners.get(id(t), t) for t in tensors]
-    return _run(parameters, tensors, groups, order, None, error_if_nonfinite)
+    if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+        raise TypeError(f"dtype must be a real floating-point dtype or None, got {dtype!r}.")
+    has_groups, float64 = bool(param_to_pgs or pipeline_group), dtype == torch.float64
+    if is_traced() and not has_groups and (values := operands(tensors, take_grads=False)):
+        least = torch.float64 if float64 else torch.bool  # which every dtype is wider than
+        values = [x.detach().to(torch.promote_types(x.dtype, least)) for x in values]
+        norm = _total_norm(values, float(norm_type), error_if_nonfinite)
+    else:
+        groups, tensors = Groups.of(param_to_pgs, pipeline_group), distinct("tensors", tensors)
+        owners = {id(p.grad): p for p in param_to_pgs or () if p.is_leaf}
+        norm = _run(
+            [owners.get(id(x), x) for x in tensors],
+            tensors,
+            order=Order.parse(norm_type),
+            groups=groups,
+            error_if_nonfinite=error_if_nonfinite,
+            float64=float64,
+        )
+    return norm if dtype is None else norm.to(dtype)
 
 
 def clip_grads_with_norm_(
@@ -99,11 +114,11 @@ def clip_grads_with_norm_(
         raise TypeError(f"total_norm must be a tensor with one value, got {total_norm!r}.")
     parameters = as_list("parameters", parameters, stacklevel=2)
     total = (total_norm.full_tensor() if is_dtensor(total_norm) else total_norm).detach()
-    if is_traced() and (grads := operands(parameters, True)):
+    if is_traced() and (grads := operands(parameters, take_grads=True)):
         _clip_norm_(grads, _as_tensor(max_norm), total, 2.0, False, foreach)
         return
-    limit, parameters = as_limit("max_norm", max_norm), parameter_list(parameters)
-    _run(parameters, None, NO_GROUPS, EUCLIDEAN, limit, False, foreach, total)
+    limit = as_limit("max_norm", max_norm)
+    _run(parameter_list(parameters), limit=limit, foreach=foreach, total=total)
 
 
 def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | None = None) -> None:
@@ -112,7 +127,7 @@ def clip_grad_value_(parameters: Tensors, clip_value: float, foreach: bool | Non
     One clamp a tensor makes half the passes of torch's `foreach` form, so that is never used.
     """
     parameters = as_list("parameters", parameters, stacklevel=2)
-    if is_traced() and (grads := operands(parameters, True)):
+    if is_traced() and (grads := operands(parameters, take_grads=True)):
         _clip_value_(grads, _as_tensor(clip_value))
     else:
         limit = as_limit("clip_value", clip_value)
@@ -132,53 +147,55 @@ def as_limit(name: str, value: object) -> float:
 @torch.no_grad()
 def _run(
     parameters: list[Tensor],
-    grads: list[Tensor] | None,
-    groups: Groups,
-    order: Order,
-    limit: float | None,
-    error_if_nonfinite: bool,
+    grads: list[Tensor] | None = None,
+    *,
+    limit: float | None = None,
+    order: Order = EUCLIDEAN,
+    groups: Groups = NO_GROUPS,
+    error_if_nonfinite: bool = False,
     foreach: bool | None = None,
     total: Tensor | None = None,
+    float64: bool = False,
 ) -> Tensor:
-    """Without a `limit`, only measure. Given the `total` norm, only clip."""
+    """The four steps, with no state. Without a `limit`, only measure; given `total`, only clip."""
     check_not_traced()
-    every = log_interval("every", None) if limit is not None and total is None else 0
-    float64 = total is not None and total.dtype == torch.float64
-    gradients = gather(parameters, groups, grads, float64, raising=error_if_nonfinite)
+    is_whole_step = limit is not None and total is None
+    log_every = log_interval("every", None) if is_whole_step else 0
+    float64 = float64 or (total is not None and total.dtype == torch.float64)
+    gradients = collect(parameters, groups, grads, float64)
     if gradients.shape_only is not None:
         return gradients.shape_only
-    step = Step(stateless_decider(order), gradients)
-    if total is None:
-        step.measure()
-    else:
-        step.norms = total.reshape(1, 1).to(gradients.dtype)
-    step.decide(None, limit=None if limit is None else np.array(limit))
+
+    norms = (
+        gradients.norms(order) if total is None else PartNorms(total.reshape(1).to(gradients.dtype))
+    )
+    inputs = Inputs(norms, limit=None if limit is None else np.array(limit))
+    answer, _ = stateless_decider(order)(inputs, None, gradients)
     if error_if_nonfinite:
-        step.check_finite()
+        check_finite(answer.read(), gradients, order, names=())
     if limit is not None:
-        step.apply_(foreach)
-    if every and (count := next(_logged_calls)) % every == 0:
-        log_step(count, step.verdict._asdict() | {"clip_threshold": limit, "skipped": None})
-    return step.norm()
+        gradients.scale_(answer.factor, foreach)
+    if log_every and (count := next(_logged_calls)) % log_every == 0:
+        line = answer.read()._asdict() | {"clip_threshold": limit, "skipped": None}
+        log_line(rank(), count, line)
+    return answer.norm(gradients)
 
 
 @torch.compiler.disable
 @torch.no_grad()
 def _clamp(parameters: list[Tensor], grads: list[Tensor] | None, limit: float) -> None:
     check_not_traced()
-    gradients = gather(parameters, NO_GROUPS, grads)
+    gradients = collect(parameters, NO_GROUPS, grads)
     gradients.check_real()
     if gradients.shape_only is None:
         gradients.clamp_(limit)
 
 
-def _as_tensor(limit: Any) -> Tensor:
+def _as_tensor(limit: Tensor | float) -> Tensor:
     """For an operator. torch.compile would make a graph for each value of a float."""
-    return (
-        limit
-        if isinstance(limit, Tensor)
-        else torch.ones((), dtype=torch.float64, device="cpu") * limit
-    )
+    if isinstance(limit, Tensor):
+        return limit
+    return torch.ones((), dtype=torch.float64, device="cpu") * limit
 
 
 @operator
@@ -190,13 +207,20 @@ def _clip_norm_(
     error_if_nonfinite: bool,
     foreach: bool | None,
 ) -> Tensor:
-    settings = Order.parse(order), as_limit("max_norm", limit), error_if_nonfinite
-    return _run(tensors, tensors, NO_GROUPS, *settings, foreach, total)
+    return _run(
+        tensors,
+        tensors,
+        limit=as_limit("max_norm", limit),
+        order=Order.parse(order),
+        error_if_nonfinite=error_if_nonfinite,
+        foreach=foreach,
+        total=total,
+    )
 
 
 @operator
 def _total_norm(tensors: list[Tensor], order: float, error_if_nonfinite: bool) -> Tensor:
-    return _run(tensors, tensors, NO_GROUPS, Order.parse(order), None, error_if_nonfinite)
+    return _run(tensors, tensors, order=Order.parse(order), error_if_nonfinite=error_if_nonfinite)
 
 
 @operator

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from funclip.bridge._compat.torch_tensors import is_fsdp1
-from funclip.bridge._grads.gradients import has_float64, is_dtensor
+from funclip.bridge._grads.gradients import any_float64, is_dtensor
 
 
 def operands(tensors: Any, take_grads: bool) -> list[Tensor] | None:
@@ -35,7 +35,7 @@ def operator(function: Callable[..., Tensor | None]) -> Any:
 
     @op.register_fake
     def fake(tensors: list[Tensor], *rest: Any) -> Tensor | None:
-        dtype = torch.float64 if has_float64(tensors) else torch.float32
+        dtype = torch.float64 if any_float64(tensors) else torch.float32
         return tensors[0].new_empty((), dtype=dtype) if has_norm else None
 
     @op.register_vmap

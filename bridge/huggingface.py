@@ -9,9 +9,15 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from funclip.bridge._callback import Callback
-from funclip.bridge._compat.engines import HIDDEN, calling, check_max_grad_norm
-from funclip.bridge._compat.transformers import GRAD_NORM, patch, unpatch
-from funclip.bridge._state.checkpoint import from_bytes, to_bytes
+from funclip.bridge._compat.trainers import (
+    GRAD_NORM,
+    HIDDEN,
+    calling,
+    check_max_grad_norm,
+    patch,
+    unpatch,
+)
+from funclip.bridge._engine.checkpoint import from_bytes, to_bytes
 
 __all__ = ["ClipCallback"]
 
@@ -36,7 +42,7 @@ class ClipCallback(Callback, TrainerCallback):
         patch(trainer, "log", self._log)
         patch(trainer, GRAD_NORM, self._grad_norm)
         patch(state, "save_to_json", self._save)
-        if self._settings.loss_rule is not None:
+        if self._judges_loss:
             patch(trainer, "training_step", self._training_step)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -58,7 +64,7 @@ class ClipCallback(Callback, TrainerCallback):
 
     def _grad_norm(self, *_: Any, **__: Any) -> Tensor:
         """The Trainer asks just before we measure. Spare it a pass, and fill this in then."""
-        self._norm = torch.zeros((), device=self._bindings[0].history.device)
+        self._norm = torch.zeros((), device=self._engines[0].state.device)
         return self._norm
 
     def _training_step(self, step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -70,7 +76,7 @@ class ClipCallback(Callback, TrainerCallback):
         save(*args, **kwargs)
 
     def _packed(self) -> str:
-        return base64.b64encode(to_bytes(self._bindings[0].state_dict())).decode()
+        return base64.b64encode(to_bytes(self._engines[0].state_dict())).decode()
 
 
 def _unpacked(packed: Any) -> dict[str, Any]:

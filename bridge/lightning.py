@@ -7,8 +7,7 @@ import torch
 from lightning import pytorch as pl
 
 from funclip.bridge._callback import Callback
-from funclip.bridge._compat.engines import HIDDEN, check_gradient_clip_val
-from funclip.bridge._compat.lightning import is_writing_logs
+from funclip.bridge._compat.trainers import HIDDEN, check_gradient_clip_val, is_writing_logs
 
 __all__ = ["ClipCallback"]
 
@@ -43,7 +42,7 @@ class ClipCallback(Callback, pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
     ) -> None:
         self._backward_passes, self._batch_has_backward = self._backward_passes + 1, True
-        if self._settings.loss_rule is not None:
+        if self._judges_loss:
             scaler, loss = getattr(trainer.precision_plugin, "scaler", None), loss.detach().float()
             self._note_loss(loss if scaler is None else loss / scaler.scale(torch.ones_like(loss)))
 
@@ -68,17 +67,17 @@ class ClipCallback(Callback, pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
     ) -> None:
         if self._batch_has_step:
-            theirs = trainer.callback_metrics.keys() - self._logged
+            logged_by_module = trainer.callback_metrics.keys() - self._logged
             line = self._log_line(is_writing_logs(trainer))
-            ours = {name: x for name, x in line.items() if name not in theirs}
-            self._logged |= ours.keys()
-            pl_module.log_dict(ours)
+            line = {name: x for name, x in line.items() if name not in logged_by_module}
+            self._logged |= line.keys()
+            pl_module.log_dict(line)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._finish()
 
     def state_dict(self) -> dict[str, Any]:
-        states = self._saved or [binding.state_dict() for binding in self._bindings]
+        states = self._saved or [engine.state_dict() for engine in self._engines]
         return {"optimizers": states} if states else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

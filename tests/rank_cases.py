@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import funclip
 from funclip import bridge
-from funclip.bridge._xla.routes import HOST, ROUTES
+from funclip.bridge._grads.devices import ACCELERATORS, HOST
 
 ORDERS = [2, 1, math.inf, 0, -1]
 NORM, VALUE = bridge.GradientClipping.NORM, bridge.GradientClipping.VALUE
@@ -41,7 +41,7 @@ def join(store, rank, size, cache):
 
 
 def failure_of(route, case, *arguments):
-    ROUTES[HOST] = route
+    ACCELERATORS[HOST] = route.value
     try:
         case(*arguments)
     except BaseException:  # pytest's own outcomes can't be pickled
@@ -192,7 +192,8 @@ def bad_values_on_one_rank():
                 grads[where] = mine([1.0], [bad])
                 params = holding(*grads)
                 groups = over_world(params[0])
-                with pytest.raises(RuntimeError, match=f"Non-finite leaves: '{where}'"):
+                named = mine("Largest leaves", f"Non-finite leaves: '{where}'")
+                with pytest.raises(RuntimeError, match=f"On this rank: {named}"):
                     bridge.clip_grad_norm_(params, 1, order, True, param_to_pgs=groups)
                 assert_close(bridge.clip_grad_norm_(params, 1, order, param_to_pgs=groups), bad)
     params = holding(mine([3e30], [4e30]))

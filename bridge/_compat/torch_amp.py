@@ -12,7 +12,14 @@ SCALER_ATTRIBUTES = "grad_scale", "found_inf"  # it sets them on an optimizer fo
 
 class Scaling(NamedTuple):
     scale: Tensor | None = None  # if it is still in the gradients
-    found_inf: Tensor | None = None
+    found_inf: Tensor | None = None  # among this rank's gradients
+
+    @property
+    def has_scaler(self) -> bool:
+        return self.found_inf is not None
+
+
+UNSCALED = Scaling()
 
 
 class UnscalesItself:
@@ -35,10 +42,10 @@ def current_scaling(wrapper: Any, inner: list[Any]) -> Scaling:
     call = _scaler_call()
     given = wrapper if "found_inf" in vars(wrapper) else call.get("optimizer")
     if hasattr(type(given), "_step_supports_amp_scaling") and not isinstance(given, type(wrapper)):
-        return Scaling()  # an optimizer around ours, whose own job it is to unscale
+        return UNSCALED  # an optimizer around the wrapper, whose own job it is to unscale
     scale, found_inf = map(getattr(given, "__dict__", {}).get, SCALER_ATTRIBUTES)
     if found_inf is None:
-        return Scaling()
+        return UNSCALED
     unscaled = [is_unscaled(call["self"], optimizer) for optimizer in inner if call]
     if any(unscaled) and (scale is None or not all(unscaled)):
         raise RuntimeError(

@@ -4,13 +4,14 @@ import inspect
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 Tensors = Tensor | Iterable[Tensor]
 Parameters = Tensors | nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+# What has parameters, which trainers may add to or swap. An optimizer may only look like torch's.
+Owner = nn.Module | dict[str, Tensor] | torch.optim.Optimizer
 
 # What DDP, torch.compile and the like put into the names of parameters.
 _WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
@@ -51,19 +52,23 @@ def distinct(name: str, tensors: list) -> list[Tensor]:
     for kind in set(map(type, tensors)):
         if not issubclass(kind, Tensor):
             raise _not_tensors(name, next(t for t in tensors if type(t) is kind))
+    if len(set(map(id, tensors))) == len(tensors):
+        return tensors
     return list({id(t): t for t in tensors}.values())
 
 
 def parameter_list(parameters: list) -> list[Tensor]:
-    found = distinct("parameters", parameters)
-    if found and not any(
-        isinstance(p, nn.Parameter) or p.requires_grad or p.grad is not None for p in found
-    ):
+    parameters = distinct("parameters", parameters)
+    if parameters and not any(map(_looks_like_a_parameter, parameters)):
         raise ValueError(
             "None of `parameters` has or requires a gradient, so nothing would be clipped. Pass "
             "the parameters, not their gradients."
         )
-    return found
+    return parameters
+
+
+def _looks_like_a_parameter(tensor: Tensor) -> bool:
+    return tensor.requires_grad or tensor.grad is not None or isinstance(tensor, nn.Parameter)
 
 
 def named_parameters(source: Parameters, stacklevel: int) -> dict[str, Tensor]:
@@ -80,14 +85,14 @@ def named_parameters(source: Parameters, stacklevel: int) -> dict[str, Tensor]:
     return named
 
 
-def parameters_by_id(owner: Any) -> dict[int, Tensor]:
-    """Those that a module, an optimizer or a dict has now. Trainers add and swap them."""
+def parameters_by_id(owner: Owner) -> dict[int, Tensor]:
+    """Those that it has now."""
     if isinstance(owner, nn.Module | dict):
         return {id(p): p for p in parameters_by_name(owner).values()}
     return {id(p): p for group in owner.param_groups for p in group["params"]}
 
 
-def parameters_by_name(owner: Any, model: nn.Module | None = None) -> dict[str, Tensor]:
+def parameters_by_name(owner: Owner, model: nn.Module | None = None) -> dict[str, Tensor]:
     """An optimizer's are named by the `model`, by the names that it has, or by torchrec's keys."""
     if isinstance(owner, nn.Module | dict):
         return owner if isinstance(owner, dict) else dict(owner.named_parameters())

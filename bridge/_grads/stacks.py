@@ -16,9 +16,11 @@ class Stacks:
 
     def __init__(self, layers: Sequence[Layers]) -> None:
         self.layers, self.ranges = layers, part_ranges(layers)
-        self._held: dict[Any, np.ndarray] = {}
+        self._held: dict[tuple[int, object], np.ndarray] = {}
 
-    def split(self, tensors: Sequence[Any], parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    def split(
+        self, tensors: Sequence[Tensor | None], parameters: Sequence[Tensor]
+    ) -> list[Tensor | None]:
         """A view of each part, or None where this rank has no values of it."""
         parts: list[Tensor | None] = [None] * self.ranges[-1].stop
         for slot, (tensor, layers) in enumerate(zip(tensors, self.layers, strict=True)):
@@ -35,11 +37,14 @@ class Stacks:
 
     def held(self, slot: int, grad: Any) -> np.ndarray:
         """The numbers of the parts on this rank, shaped to broadcast against the gradient."""
-        key, layers = (slot, getattr(grad, "placements", None)), self.layers[slot]
+        layers, placements = self.layers[slot], getattr(grad, "placements", None)
+        key = slot, placements
         if key not in self._held:
             parts = np.array(self.ranges[slot]).reshape(layers.shape)
             parts = np.expand_dims(parts, layers.within(grad.ndim))
-            self._held[key] = parts if key[1] is None else _shard_like(grad, parts, layers.dims)
+            if placements is not None:
+                parts = _shard_like(grad, parts, layers.dims)
+            self._held[key] = parts
         return self._held[key]
 
 

@@ -5,6 +5,7 @@ stacked leaf. A grouping says what one limit bounds: all the parts, or each by i
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import jax
@@ -34,7 +35,9 @@ class Norms(NamedTuple):
 class Grouping(Protocol):
     """Limits, factors and the state of a rule all take the shape of `group_norms`."""
 
-    tells_parts_apart: bool  # if not, ranks need only exchange totals
+    @property
+    def tells_parts_apart(self) -> bool:
+        """If not, ranks need only exchange totals."""
 
     def group_norms(self, norms: Norms) -> Array:
         """The norms that the limit bounds."""
@@ -43,6 +46,7 @@ class Grouping(Protocol):
         """The norm of the whole, once the groups' norms have become `clipped`."""
 
 
+@dataclass(frozen=True)
 class OneGroup:
     """Global clipping."""
 
@@ -55,6 +59,7 @@ class OneGroup:
         return clipped
 
 
+@dataclass(frozen=True)
 class GroupPerPart:
     """Per-leaf clipping."""
 

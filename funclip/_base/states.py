@@ -154,6 +154,10 @@ def groups_of(state: ClipState) -> dict[str, ClipState]:
     return state.rule_state.by_label if isinstance(state.rule_state, GroupStates) else {}
 
 
+def loss_state_of(state: AnyGuardState) -> LossState | None:
+    return state.loss_state if isinstance(state, DetailedGuardState) else None
+
+
 def recent_norms_of(rule_state: PyTree) -> NormWindow | None:
     """The window of `stabilize`, if this is its state. Under `vmap`, axes of runs lead."""
     if isinstance(rule_state, WindowAndLimit):

@@ -1,8 +1,8 @@
 """A limit from a constant, a schedule or a rule, and the factor that meets it."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from functools import lru_cache, partial, wraps
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,22 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from funclip._base.checks import check_number
+from funclip._base.order import Values
 from funclip._base.states import ScheduleState
 from funclip._base.trees import PyTree
 
 Limit: TypeAlias = ArrayLike | Callable[[Array], ArrayLike] | optax.GradientTransformation
+Settings = ParamSpec("Settings")
 
 
-class Factor(NamedTuple):
+class Factor(NamedTuple, Generic[Values]):
     """A multiplier in two parts, because a tiny one would flush to zero on its own."""
 
-    value: Array
-    shift: Array  # nearly always 1, or the inverse of a loss scale
+    value: Values
+    shift: Values  # nearly always 1, or the inverse of a loss scale
 
     @property
-    def is_one(self) -> Array:
+    def is_one(self) -> Values:
         return (self.value == 1) & (self.shift == 1)
 
 
@@ -46,6 +48,18 @@ class ReportedRule(TrustedRule):
     """As `skip_above`, it has its limit kept. The states of older rules have no room for that."""
 
 
+def shared(make: Callable[Settings, Rule]) -> Callable[Settings, Rule]:
+    """Equal plain settings give the very same rule, so that the bridge compiles it only once."""
+    cached = lru_cache(maxsize=128, typed=True)(make)
+
+    @wraps(make)
+    def made(*args: Settings.args, **kwargs: Settings.kwargs) -> Rule:
+        is_plain = all(isinstance(x, int | float | TrustedRule) for x in (*args, *kwargs.values()))
+        return cached(*args, **kwargs) if is_plain else make(*args, **kwargs)  # type: ignore[arg-type]
+
+    return made
+
+
 def as_rule(name: str, limit: Limit, max_ndim: int = 0, signed: bool = False) -> Rule:
     """Any kind of limit as a rule. A `signed` one bounds a loss, which may be negative."""
     if isinstance(limit, optax.GradientTransformation):
@@ -60,11 +74,16 @@ def as_rule(name: str, limit: Limit, max_ndim: int = 0, signed: bool = False) ->
     fixed: Any = np.array(limit.tolist()) if is_mutable else limit  # type: ignore[union-attr]
     wanted, least = ("a number", -np.inf) if signed else ("zero or more", 0)
     check_number(name, fixed, f"{wanted} (or a schedule or rule)", lambda x: x >= least, max_ndim)
-    constant = rule(lambda _: (), lambda _, state: (fixed, state))
+    constant = _constant(fixed)
     if is_mutable:
         constant = MutableRule(*constant)
         constant.check_unchanged = partial(_check_unchanged, name, limit, fixed.tolist())
     return constant
+
+
+@shared
+def _constant(limit: ArrayLike) -> Rule:
+    return rule(lambda _: (), lambda _, state: (limit, state))
 
 
 def _check_unchanged(name: str, limit: Any, then: object) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -27,7 +27,7 @@ class State(NamedTuple):
     loss_state: LossState | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Policy:
     """The settings of a decision.
 
@@ -43,9 +43,9 @@ class Policy:
     grouping: Grouping
     rule: Rule
     order: Order
-    eps: ArrayLike = 0.0
+    eps: ArrayLike = field(default=0.0, hash=False)
     bounds_norm: bool = True
-    groups: Mapping[str, "Policy"] = field(default_factory=dict)
+    groups: Mapping[str, "Policy"] = field(default_factory=dict, hash=False)
     skip_rule: Rule | None = None
     loss_rule: Rule | None = None
     scaling: LossScale | None = None
@@ -57,6 +57,11 @@ class Policy:
     def is_trusted(self) -> bool:
         """Whether no limit can come out negative or NaN."""
         return all(isinstance(x.rule, TrustedRule) for x in (self, *self.groups.values()))
+
+    @property
+    def has_only_our_rules(self) -> bool:
+        rules = self.skip_rule, self.loss_rule
+        return self.is_trusted and all(isinstance(x, TrustedRule | None) for x in rules)
 
     def check_limits_unchanged(self) -> None:
         for rule in (self.rule, self.skip_rule, self.loss_rule):
@@ -81,8 +86,7 @@ class Policy:
         return state._replace(skip_threshold=zero()) if detailed else state
 
 
-def skip_rules(above: Limit | None, loss_above: Limit | None) -> dict[str, Any]:
-    """The fields of a `Policy` that skips. With no limit given, it skips what is not finite."""
+def skip_rules(above: Limit | None, loss_above: Limit | None) -> tuple[Rule, Rule | None]:
+    """A policy's `skip_rule` and `loss_rule`. With no limit, it skips what is not finite."""
     losses = None if loss_above is None else as_rule("skip_loss_above", loss_above, signed=True)
-    norms = as_rule("skip_above", jnp.inf if above is None else above)
-    return {"skip_rule": norms, "loss_rule": losses}
+    return as_rule("skip_above", jnp.inf if above is None else above), losses

@@ -16,10 +16,12 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from funclip._base.trees import PyTree, is_float
 
-Step = Callable[[], tuple[Array, PyTree, PyTree]]  # whether it is taken, the updates, the new state
+Outcome = tuple[Array, PyTree, PyTree]  # whether a step is taken, its updates, and the new state
 
 
-def with_skip_safe_derivative(step: Step, inputs: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+def with_skip_safe_derivative(
+    step: Callable[[], Outcome], inputs: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree]:
     """Run `step`, which reads `inputs` and `state`. Not taken, it hands on the tangents."""
     if not _is_traced((inputs, state)) and not _is_traced(result := step()):
         return result[1:]  # outside any transformation, where rules may look at their values

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 from jax.tree_util import DictKey, KeyPath
 
 from funclip._base.states import (
@@ -61,14 +62,10 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
     if is_nnx_state(new_state):
         return as_saved(migrate_state(as_tuples(old_state), as_tuples(new_state)), new_state)
     olds, news = _entries(old_state), _entries(new_state)
-    for key, found in olds.items():
-        _check_has_a_place(key, found, news.get(key, []))
-    migration = _Migration(
-        _leaves_with_moments(olds) if set(news) <= set(olds) | _ours(news) else 0
-    )
-    queues = {
-        key: iter(found) for key, found in olds.items() if len(found) == len(news.get(key, ()))
-    }
+    for key, entries in olds.items():
+        _check_has_a_place(key, entries, news.get(key, []))
+    migration = _Migration()
+    queues = {key: iter(x) for key, x in olds.items() if len(x) == len(news.get(key, ()))}
 
     def carry(key: Key, new: Any) -> Any:
         return migration.carry(key, next(queues[key]), new) if key in queues else new
@@ -87,9 +84,8 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
 
 
 class _Migration:
-    def __init__(self, known_leaves: int) -> None:
-        self.known_leaves = known_leaves  # how many the moments show to have kept their names
-        self.lost: list[PyTree] = []
+    def __init__(self) -> None:
+        self.lost: list[PyTree] = []  # the histories that start anew
 
     def carry(self, key: Key, old: Any, new: Any) -> Any:
         if _CLIPPER in key:
@@ -109,15 +105,16 @@ class _Migration:
             return new
         if not (groups := groups_of(new)):
             return new._replace(rule_state=self._rule_state(old, new))
-        # A history of the whole tree's norms says nothing of those of a part of it.
-        serves_all = (
-            len(groups) == 1 or isinstance(old.rule_state, ScheduleState) or _is_by_leaf(old)
-        )
-        kind = _form(old.rule_state)[0]
-        heirs = {k: x for k, x in groups.items() if serves_all and _form(x.rule_state)[0] == kind}
-        self.lost += [] if heirs else [old.rule_state]
-        moved = {k: x._replace(rule_state=self._rule_state(old, x)) for k, x in heirs.items()}
-        return new._replace(rule_state=GroupStates(groups | moved))
+        # A schedule's count holds for any group. A history of all leaves' norms holds for none.
+        if not isinstance(old.rule_state, ScheduleState):
+            self.lost.append(old.rule_state)
+            return new
+        scheduled = {
+            label: group._replace(rule_state=self._history(old.rule_state, group.rule_state))
+            for label, group in groups.items()
+            if isinstance(group.rule_state, ScheduleState)
+        }
+        return new._replace(rule_state=GroupStates(groups | scheduled))
 
     def _rule_state(self, old: ClipState, new: ClipState) -> PyTree:
         if _is_by_leaf(old):
@@ -147,9 +144,8 @@ class _Migration:
         if before is not None and losses is not None:
             history = self._history(before.loss_rule_state, losses.loss_rule_state)
             new = new._replace(loss_state=losses._replace(loss_rule_state=history))
-        # A guard that doesn't unscale has a scale of 1, and must keep it.
-        (scale,) = jax.tree.leaves(new.loss_scale)
-        if np.any(scale != 1) and _was_scaling(old, np.max(scale)):
+        # A guard that doesn't unscale has a scale of 1. It must neither get nor give another.
+        if not (_is_one(old.loss_scale) or _is_one(new.loss_scale)):
             new = _with_fields(new, loss_scale=old.loss_scale, finite_streak=old.finite_streak)
         return new
 
@@ -160,25 +156,29 @@ class _Migration:
         return jax.tree.map(lambda x, like: _placed(x.astype(like.dtype), like), old, new)
 
     def _history_by_leaf(self, old: ClipState, new: ClipState) -> PyTree:
+        """Each entry follows its leaf's name, which only a state with `leaf_ids` knows."""
         history, fresh = old.rule_state, new.rule_state
-        before, after = _ids(old), _ids(new)
-        counts = {x.shape[-1] for x in jax.tree.leaves(history) if np.ndim(x)}
-        if before == after != [] or (not (before and after) and counts == {self.known_leaves}):
+        old_ids, new_ids = _ids(old), _ids(new)
+        if old_ids and old_ids == new_ids:
             return self._history(history, fresh)
-        places = {id_: i for i, id_ in enumerate(before)}
-        index = np.array([places.get(id_, -1) for id_ in after], int)
+        positions = {id_: i for i, id_ in enumerate(old_ids)}
+        sources = np.array([positions.get(id_, -1) for id_ in new_ids], int)
+        is_new = sources < 0
+        lengths = {x.shape[-1] for x in jax.tree.leaves(history) if np.ndim(x)}
+        has_names = bool(new_ids) and lengths == {len(positions)} == {len(old_ids)}
+        is_same_kind = _form(history)[0] == _form(fresh)[0]
         # Only in adagc does each leaf count its own warm-up, so that a new one can join.
-        can_start = isinstance(history, AdaGCState) or np.all(index >= 0)
-        alike = _form(history)[0] == _form(fresh)[0]
-        if not (after and alike and can_start and counts == {len(places)} == {len(before)}):
+        can_follow = isinstance(history, AdaGCState) or not is_new.any()
+        if not (has_names and is_same_kind and can_follow):
             self.lost.append(history)
             return fresh
-        self.lost += [history] if np.any(index < 0) else []
-        moved = jax.tree.map(
-            lambda x: np.where(index >= 0, np.asarray(x)[..., index], 0) if np.ndim(x) else x,
-            history,
-        )
-        return self._history(moved, fresh)
+        if is_new.any():
+            self.lost.append(history)
+
+        def reordered(x: Array) -> Array | np.ndarray:
+            return np.where(is_new, 0, np.asarray(x)[..., sources]) if np.ndim(x) else x
+
+        return self._history(jax.tree.map(reordered, history), fresh)
 
 
 def _window_and_limit(rule_state: PyTree) -> tuple[NormWindow | None, PyTree]:
@@ -188,12 +188,8 @@ def _window_and_limit(rule_state: PyTree) -> tuple[NormWindow | None, PyTree]:
     return window, rule_state if window is None else None
 
 
-def _was_scaling(guard: Any, first_scale: float) -> np.bool:
-    """A scale of 1 is one that has fallen if it counts good steps, or is still overflowing."""
-    skips = guard.skip_state
-    fields = guard.loss_scale, guard.finite_streak, skips.skipped, skips.skipped_total
-    scale, streak, skipped, total = map(np.asarray, jax.tree.leaves(fields))
-    return np.any((scale != 1) | (streak > 0) | ((skipped == 1) & (total >= np.log2(first_scale))))
+def _is_one(loss_scale: PyTree) -> bool:
+    return all(np.all(x == 1) for x in jax.tree.leaves(loss_scale))  # nnx boxes it
 
 
 def _is_by_leaf(state: ClipState) -> bool:
@@ -231,27 +227,14 @@ def _step(node: Any, path: KeyPath) -> tuple[str, str]:
 
 
 def _entries(state: PyTree) -> dict[Key, list[Any]]:
-    found = defaultdict(list)
+    entries = defaultdict(list)
 
     def note(key: Key, entry: Any) -> Any:
-        found[key].append(entry)
+        entries[key].append(entry)
         return entry
 
     _map_entries(note, state)
-    return found
-
-
-def _ours(entries: dict[Key, Any]) -> set[Key]:
-    return {key for key in entries if {_CLIPPER, _SKIPPER, _ACCUMULATOR} & set(key)}
-
-
-def _leaves_with_moments(entries: dict[Key, Any]) -> int:
-    """The most leaves that one field of an optimizer's state has."""
-    counts: dict[Key, int] = defaultdict(int)
-    for key in set(entries) - _ours(entries):
-        last = max((i for i, (owner, _) in enumerate(key) if owner.endswith("State")), default=0)
-        counts[key[: last + 1]] += last + 1 < len(key)
-    return max(counts.values(), default=0)
+    return entries
 
 
 def _check_has_a_place(key: Key, olds: list[Any], news: list[Any]) -> None:

@@ -10,9 +10,10 @@ from jax.typing import ArrayLike
 
 from funclip._base.states import AdaGCState, NormWindow, ZClipState
 from funclip._steps.combine import local_norm
-from funclip._steps.limits import Rule, clip_factor, rule, select
+from funclip._steps.limits import Rule, clip_factor, rule, select, shared
 
 
+@shared
 def percentile_rule(percentile: ArrayLike, window: int) -> Rule:
     def step(norm: Array, state: NormWindow) -> tuple[Array, NormWindow]:
         state = select((norm > 0) & jnp.isfinite(norm), state.push(norm, window), state)
@@ -40,6 +41,7 @@ def window_percentile(norms: Array, percentile: ArrayLike) -> Array:
 _PATIENCE = 25  # spikes in a row that show the statistics to be stale
 
 
+@shared
 def z_score_rule(
     decay: ArrayLike, z_threshold: ArrayLike, eps: ArrayLike, warmup: ArrayLike, cap: ArrayLike
 ) -> Rule:
@@ -70,6 +72,7 @@ def z_score_rule(
     return rule(init, step)
 
 
+@shared
 def leaf_average_rule(
     ratio: ArrayLike, decay: ArrayLike, warmup: ArrayLike, max_norm: ArrayLike
 ) -> Rule:

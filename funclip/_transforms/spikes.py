@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from funclip._base.checks import check_non_negative, check_window
 from funclip._base.order import EUCLIDEAN
 from funclip._base.states import NormWindow
-from funclip._steps.limits import ReportedRule, rule, select
+from funclip._steps.limits import ReportedRule, Rule, rule, select, shared
 
 _NORMAL_MAD = 0.67448975  # the median deviation of a normal distribution, in standard deviations
 # At most one norm in 32 is a spike; one in 8 while the window fills. More than that are a shift.
@@ -37,7 +37,11 @@ def spike_limit(
     """
     check_window(window, least=4)
     check_non_negative("deviations", deviations)
+    return _spike_rule(window, deviations, robust)
 
+
+@shared
+def _spike_rule(window: int, deviations: ArrayLike, robust: bool) -> Rule:
     def step(norm: Array, state: NormWindow) -> tuple[Array, NormWindow]:
         count, pushed = jnp.asarray(deviations, norm.dtype), state.push(norm, window)
         if robust:

@@ -9,7 +9,7 @@ from jax import Array
 
 from funclip._base.states import RECENT_NORMS, NormWindow, WindowAndLimit
 from funclip._base.trees import PyTree
-from funclip._steps.limits import Limit, Rule, as_rule, select
+from funclip._steps.limits import Limit, Rule, as_rule, select, shared
 from funclip._transforms.clipper import MIGRATE
 from funclip._transforms.fixed import clip_by_global_norm
 from funclip._transforms.guard import guard
@@ -62,8 +62,11 @@ def stabilize(
 
 def keeping_recent_norms(max_norm: Limit) -> Rule:
     """`max_norm` as a rule, with a window of norms in its state."""
-    limit_rule = as_rule("max_norm", max_norm)
+    return _with_window(as_rule("max_norm", max_norm))
 
+
+@shared
+def _with_window(limit_rule: Rule) -> Rule:
     def init(like: Array) -> NormWindow | WindowAndLimit:
         window, limit_state = NormWindow.empty(RECENT_NORMS, like), limit_rule.init(like)
         return WindowAndLimit(window, limit_state) if jax.tree.leaves(limit_state) else window

@@ -43,7 +43,7 @@ def moved(old, new, sizes=(0.01, 0.02), params=PARAMS):
         (optax.chain(optax.clip(9.0), SPLIT), funclip.guard(funclip.clip_by_value(9.0), SPLIT)),
         (optax.chain(make("autoclip"), ADAMW), funclip.guard(make("autoclip"), ADAMW)),
         (
-            optax.chain(funclip.adagc(warmup_steps=1), ADAMW),
+            optax.chain(funclip.adagc(warmup_steps=1, track_leaves=True), ADAMW),
             funclip.guard(funclip.adagc(warmup_steps=1, track_leaves=True), ADAMW),
         ),
     ],
@@ -93,6 +93,7 @@ def test_each_leafs_history_follows_its_name():
         (make("zclip"), make("autoclip")),
         (make("autoclip"), make("autoclip", window=5)),
         (make("autoclip"), in_groups(make("autoclip"))),
+        (make("adagc", track_leaves=True), in_groups(make("adagc"))),
     ],
 )
 def test_a_history_that_does_not_fit_starts_anew_with_a_warning(old, new):
@@ -117,13 +118,10 @@ def test_what_would_be_lost_is_refused(old, new, params, message):
         moved(old, new, params=params)
 
 
-def test_groups_inherit_schedules_and_their_leaves_histories():
-    for clipper in (
-        funclip.clip_by_leaf_norm(lambda n: 1 / (1 + n)),
-        funclip.adagc(warmup_steps=1, track_leaves=True),
-    ):
-        state = moved(clipper, in_groups(clipper))
-        assert_close(run(in_groups(clipper), [9.0], state)[0], run(clipper, [0.01, 0.02, 9.0])[0])
+def test_groups_inherit_a_schedule_s_count():
+    clipper = funclip.clip_by_leaf_norm(lambda n: 1 / (1 + n))
+    state = moved(clipper, in_groups(clipper))
+    assert_close(run(in_groups(clipper), [9.0], state)[0], run(clipper, [0.01, 0.02, 9.0])[0])
 
 
 def test_helpers_reach_the_optimizer_through_inner_state():
@@ -133,12 +131,6 @@ def test_helpers_reach_the_optimizer_through_inner_state():
     assert_close(find(state.inner_state, PARAMS), find(bare, PARAMS))
 
 
-@pytest.mark.parametrize("last", [1.0, jnp.inf])
-def test_a_loss_scale_that_has_fallen_to_one_stays_there(last):
-    weights, scaled = jnp.ones(2), {"loss_scale": funclip.LossScale(init_scale=8.0)}
-    tx, plain = (funclip.stabilize(optax.sgd(0.1), **options) for options in (scaled, {}))
-    for old, expected in [(tx, 1), (plain, 8)][: 2 if last == 1 else 1]:
-        state, update = old.init(weights), jax.jit(old.update)
-        for size in [jnp.inf] * 4 + [last]:
-            _, state = update(size * weights, state, weights)
-        assert funclip.migrate_state(state, tx.init(weights)).loss_scale == expected
+def test_a_loss_scale_that_has_fallen_to_one_starts_anew():
+    scaled = funclip.guard(make("global"), ADAMW, loss_scale=funclip.LossScale(8.0))
+    assert moved(scaled, scaled, [jnp.inf] * 4).loss_scale == 8

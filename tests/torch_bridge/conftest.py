@@ -3,8 +3,7 @@ import os
 import pytest
 import torch
 from peers import need
-
-from funclip.bridge._xla.routes import HOST, ROUTES, Route, route_of
+from routes import HOST, Route, route_of, take
 
 # Where a GPU was asked for, its tests must not pass by skipping.
 assert os.environ.get("FUNCLIP_TEST_DEVICE") != "cuda" or torch.cuda.is_available()
@@ -31,21 +30,21 @@ def device(place, monkeypatch):
     kind, route = place
     if (kind, route) == ("cuda", Route.DEVICE) and route_of(torch.device("cuda", 0)) is not route:
         pytest.skip("needs a JAX for CUDA")
-    monkeypatch.setitem(ROUTES, HOST if kind == "cpu" else torch.device("cuda", 0), route)
+    take(route, monkeypatch, HOST if kind == "cpu" else torch.device("cuda", 0))
     return kind
 
 
 @pytest.fixture
 def cpu_route(chosen_route, monkeypatch):
     """Each route, for a test that makes its tensors on the CPU."""
-    monkeypatch.setitem(ROUTES, HOST, chosen_route)
+    take(chosen_route, monkeypatch)
     return chosen_route
 
 
 @pytest.fixture
 def on_device(monkeypatch):
     """CPU tensors on the route that reads no value."""
-    monkeypatch.setitem(ROUTES, HOST, Route.DEVICE)
+    take(Route.DEVICE, monkeypatch)
 
 
 @pytest.fixture(autouse=True)

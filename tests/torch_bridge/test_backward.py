@@ -17,8 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import funclip
 from funclip import bridge
-from funclip.bridge import _backward
-from funclip.bridge._examples import plan
+from funclip.bridge._per_example import backward, plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -26,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.fixture(autouse=True)
 def nothing_is_kept():
     plan._kept.clear()
-    _backward._warned.clear()
+    backward._warned.clear()
 
 
 def trained(model):

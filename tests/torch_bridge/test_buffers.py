@@ -171,3 +171,9 @@ def test_without_the_model_the_warning_points_to_it(caplog, has_model):
     model(batch(0) * torch.nan).sum().backward()
     optimizer.step()
     assert ["pass model=" in x for x in caplog.messages] == [not has_model]
+
+
+def test_the_hook_in_a_model_that_was_pickled_whole_still_opens():
+    hook = pickle.loads(b"cfunclip.bridge._step.buffers\n_OnLoad\n(tR.")
+    (layer := torch.nn.Linear(1, 1)).register_load_state_dict_post_hook(hook)
+    assert not layer.load_state_dict(layer.state_dict()).missing_keys

@@ -272,3 +272,18 @@ def test_counters_saturate(wrap):
 @pytest.mark.parametrize("name", CLIPPERS)
 def test_a_module_without_parameters_has_norm_zero(cpu_route, name):
     assert bridge.Clipper(torch.nn.Tanh(), make(name, track_leaves=True))() == 0
+
+
+def test_equal_settings_compile_once_but_a_user_s_schedule_is_read_anew(compiles):
+    limit = 2.0
+    scheduled = funclip.clip_by_global_norm(lambda _: limit)
+    for limit in (2.0, 3.0):
+        params = holding([30, 40])
+        bridge.Clipper(params, scheduled)()
+        assert_close(true_norm(grads_of(params)), limit)
+    for _ in range(2):
+        compiles.clear()
+        bridge.Clipper(holding([3, 4]), funclip.zclip(decay=0.123))()
+        inner = torch.optim.SGD(holding([3, 4]))
+        bridge.stabilize(inner, 0.123, skip_above=funclip.spike_limit(9)).step()
+    assert not compiles

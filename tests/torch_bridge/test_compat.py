@@ -81,7 +81,7 @@ def test_torchrec_s_containers_are_opened():
 
 
 def test_the_trainer_has_the_methods_that_we_patch():
-    transformers, compat = need("transformers"), need("funclip.bridge._compat.transformers")
+    transformers, compat = need("transformers"), need("funclip.bridge._compat.trainers")
     assert f"self.{compat.GRAD_NORM}(" in inspect.getsource(transformers.Trainer)
     assert "self.state.save_to_json(" in inspect.getsource(transformers.Trainer)
     owner = SimpleNamespace(method=abs)
@@ -101,14 +101,40 @@ def test_a_step_that_zero_calls_is_refused():
     assert params[0].item() == 1
 
 
-def test_jax_still_reads_the_variable_that_we_set():
-    program = """
-import funclip.bridge
+RANK_WITH_GPUS = """
+import logging, torch
+from funclip import bridge
+from jax._src import hardware_utils, xla_bridge
 from jaxlib import xla_client
+
+torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 4
+hardware_utils.has_visible_nvidia_gpu = lambda: True
+logging.basicConfig()
+assert not xla_bridge.backends_are_initialized()
+suggest, options = xla_bridge._suggest_missing_backends, []
+
+def as_jax_starts():
+    options.append(xla_bridge._options_from_jax_configs("cuda"))
+    suggest()
+
+xla_bridge._suggest_missing_backends = as_jax_starts
+bridge.stabilize(torch.optim.SGD(torch.nn.Linear(1, 1).parameters()))
+assert options[0]["visible_devices"] == [3], options
 assert xla_client.generate_pjrt_gpu_plugin_options()["preallocate"] is False
+logging.warning("started")
+suggest()
 """
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it plays a machine with GPUs")
+def test_a_rank_starts_jax_quietly_on_its_own_gpu_and_leaves_it_the_memory():
     environment = {k: x for k, x in os.environ.items() if "PREALLOCATE" not in k}
-    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    environment |= {"LOCAL_RANK": "3", "JAX_PLATFORMS": ""}
+    command = sys.executable, "-c", RANK_WITH_GPUS
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    through_us, by_itself = result.stderr.split("started")
+    assert ["Falling back" in x for x in (through_us, by_itself)] == [False, True]
 
 
 def test_a_node_tells_its_shapes_and_settings():

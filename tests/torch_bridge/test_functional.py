@@ -30,7 +30,7 @@ def test_signatures_begin_with_torchs(name):
         inspect.signature(getattr(m, name)).parameters for m in (bridge, torch.nn.utils)
     )
     positional = [(p.name, p.default) for p in ours.values() if p.kind != p.KEYWORD_ONLY]
-    assert positional == [(p.name, p.default) for p in theirs.values()]
+    assert positional[: len(theirs)] == [(p.name, p.default) for p in theirs.values()]
 
 
 @pytest.mark.parametrize("order", ORDERS)
@@ -187,3 +187,19 @@ def test_an_empty_generator_gets_torch_s_own_words():
         [module.clip_grad_norm_((p for p in ()), 1.0) for module in (bridge, torch.nn.utils)]
     assert str(caught[0].message) == str(caught[1].message)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_total_norm_has_the_dtype_that_is_asked_for(dtype, compiled):
+    norm = bridge.get_total_norm
+    norm = torch.compile(norm, fullgraph=True, backend="eager") if compiled else norm
+    grads = [torch.randn(5000).bfloat16(), torch.randn(7)]
+    found = norm(grads, dtype=dtype)
+    assert found.dtype == dtype
+    assert_close(found, true_norm(grads), rtol=8 * torch.finfo(dtype).eps)
+
+
+def test_a_norm_in_integers_is_refused():
+    with pytest.raises(TypeError, match="dtype"):
+        bridge.get_total_norm(torch.ones(2), dtype=torch.int32)

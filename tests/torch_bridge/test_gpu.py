@@ -7,11 +7,11 @@ import pytest
 import torch
 from awkward import MODELS
 from oracles import assert_close, true_norm
+from routes import Route, route_of
 from tensors import grads_of, holding
 
 import funclip
 from funclip import bridge
-from funclip.bridge._xla.routes import Route, route_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -18,9 +18,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import funclip
 from funclip import bridge
 from funclip._base.order import Order
-from funclip.bridge._grads import squares
-from funclip.bridge._ranks.gradients import gather
-from funclip.bridge._ranks.groups import Groups
+from funclip.bridge._distributed.gradients import collect
+from funclip.bridge._distributed.groups import Groups
+from funclip.bridge._grads import measure
 
 pytestmark = pytest.mark.routes
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.cfloat, torch.cdouble]
@@ -102,22 +102,24 @@ def test_the_norm_is_of_the_values_at_the_call(device):
         assert_close(norm, math.sqrt(10**7 + 2**15 + 9))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "order"), [(torch.float32, 1), (torch.bfloat16, 2)])
 @pytest.mark.parametrize("offset", [0, 1])
-def test_xla_reads_torchs_own_memory(monkeypatch, dtype, offset):
-    grad, addresses, original = (
-        torch.ones(2**24 + 99, dtype=dtype)[offset:],
-        [],
-        squares._xla_squares,
-    )
+def test_xla_reads_torchs_own_memory(monkeypatch, dtype, order, offset):
+    grad = torch.ones(2**20 + 99, dtype=dtype)[offset:]
+    addresses, original = [], measure.array_norms
 
-    def watched(x, *arguments, **options):
-        addresses.append(jax.device_put(x[0]).unsafe_buffer_pointer())
-        return original(x, *arguments, **options)
+    def watched(arrays, *arguments, **options):
+        addresses.append(arrays[0].unsafe_buffer_pointer())
+        return original(arrays, *arguments, **options)
 
-    monkeypatch.setattr(squares, "_xla_squares", watched)
-    bridge.get_total_norm(grad)
+    monkeypatch.setattr(measure, "array_norms", watched)
+    bridge.get_total_norm(grad, order)
     assert 0 <= addresses[0] - grad.data_ptr() < 64
+
+
+def test_pinned_memory_crosses_as_the_cpu_s(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda _: True)
+    assert bridge.get_total_norm(torch.ones(2**20).bfloat16()) == 2**10
 
 
 @pytest.mark.parametrize("general", [False, True])
@@ -186,13 +188,14 @@ def test_each_leaf_keeps_its_accuracy_beside_others_of_any_size(device, order, s
     torch.manual_seed(seed)
     sizes = torch.randint(1, 6000, (4,)).tolist()
     grads = [torch.randn(n, device=device) * 10.0**e for n, e in zip(sizes, cycle(exponents))]
-    found = gather(holding(*grads), Groups()).norms(Order(order), by_leaf=True)[0]
+    found = collect(holding(*grads), Groups()).norms(Order(order), by_part=True).values
     assert_close(list(found), [true_norm(grad, order) for grad in grads])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [1, 1e25, 1e-25])
-def test_xlas_blocks_and_the_values_around_them_add_up(size):
-    memory = torch.randn(2**24 + 2**21 + 77) * size
+def test_rows_and_blocks_and_the_values_around_them_add_up(size, dtype):
+    memory = (torch.randn(2**22 + 2**17 + 77) * size).to(dtype)
     grads = [memory[3:-9], memory[-9:], memory[1 : 2**20 + 2].view(17, -1).T]
     assert_close(bridge.get_total_norm(grads), true_norm(grads))
 

@@ -11,10 +11,10 @@ from tensors import batch, holding, mlp
 import funclip
 from funclip import bridge
 from funclip.bridge import GradientClipping, GradientClippingOptimizer
+from funclip.bridge._distributed.gradients import collect
+from funclip.bridge._distributed.groups import Groups
+from funclip.bridge._engine.fused import Fused
 from funclip.bridge._grads import gradients
-from funclip.bridge._ranks.gradients import gather
-from funclip.bridge._ranks.groups import Groups
-from funclip.bridge._step.fused import Fused
 
 NORM, VALUE, NONE = GradientClipping
 BY_HAND = {NORM: torch.nn.utils.clip_grad_norm_, VALUE: torch.nn.utils.clip_grad_value_}
@@ -250,7 +250,7 @@ def test_float16_with_a_factor_for_each_leaf_is_refused():
 
 def test_the_factor_is_folded_only_where_the_fused_step_reads_it():
     params = holding([1.0])
-    fused, found = Fused([torch.optim.Adam(params, fused=True)]), gather(params, Groups())
+    fused, found = Fused([torch.optim.Adam(params, fused=True)]), collect(params, Groups())
     assert fused.takes(found)
     found.kinds = [found.kinds[0]._replace(device=torch.device("mps"))]
     assert not fused.takes(found)

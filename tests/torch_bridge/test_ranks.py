@@ -9,8 +9,7 @@ import rank_parts as parts
 import rank_stacks as stacks
 from peers import need
 from resuming import DCP_OPTIONS
-
-from funclip.bridge._xla.routes import Route
+from routes import Route
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import Counter
+from functools import partial
 
 import jax
 import optax
@@ -10,13 +11,13 @@ import pytest
 import torch
 from catalog import CLIPPERS, make
 from oracles import assert_close
+from routes import Route, route_of, take
 from tensors import grads_of, holding
 from torch.overrides import TorchFunctionMode
 
 import funclip
 from funclip import bridge
-from funclip.bridge._xla import calls, routes
-from funclip.bridge._xla.routes import Route
+from funclip.bridge._grads import dlpack
 
 pytestmark = pytest.mark.routes
 NORM = bridge.GradientClipping.NORM
@@ -32,7 +33,7 @@ class Traffic(TorchFunctionMode):
         for owner, name, key in [
             (jax.dlpack, "from_dlpack", "imports"),
             (torch, "from_dlpack", "exports"),
-            (calls.running_on, "__enter__", "launches"),
+            (dlpack.running_on, "__enter__", "launches"),
         ]:
             monkeypatch.setattr(owner, name, self.counted(getattr(owner, name), key))
 
@@ -63,7 +64,7 @@ def model(layers):
 @pytest.mark.parametrize("name", ["drop-in", *CLIPPERS])
 @pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
 def test_traffic_does_not_grow_with_the_tensors(monkeypatch, traffic, route, name):
-    monkeypatch.setitem(routes.ROUTES, routes.HOST, route)
+    take(route, monkeypatch)
 
     def count(params):
         if name == "drop-in":
@@ -82,22 +83,44 @@ def test_traffic_does_not_grow_with_the_tensors(monkeypatch, traffic, route, nam
         assert "reads" not in many
 
 
-@pytest.mark.parametrize(
-    ("clipping", "options", "fused", "reads"),
-    [
-        (funclip.zclip(), {"skip_nonfinite": False}, False, 0),
-        (funclip.zclip(), {}, True, 0),
-        (funclip.zclip(), {}, False, 1),
-        (funclip.clip_by_global_norm(lambda _: 1.0), {}, True, 0),
-        (funclip.clip_by_global_norm(lambda _: 1.0), {"skip_nonfinite": False}, False, 1),
-    ],
-)
-def test_the_host_waits_only_for_a_verdict_that_it_must_act_on(
-    on_device, traffic, clipping, options, fused, reads
-):
+def wrapped(clipping=None, fused=False, **options):
     inner = torch.optim.SGD(model(2), momentum=0.9, fused=fused)
-    optimizer = bridge.GradientClippingOptimizer(inner, clipping, **options)
-    assert traffic(optimizer.step).get("reads", 0) == reads
+    if clipping is None:
+        return bridge.stabilize(inner, **options)
+    return bridge.GradientClippingOptimizer(inner, clipping, **options)
+
+
+def scheduled():
+    return funclip.clip_by_global_norm(lambda _: 1.0)
+
+
+# The table "Who waits" of docs/torch.md: the reads in a step, where XLA runs on the device.
+WAITS = {
+    "drop-in": (lambda: partial(bridge.clip_grad_norm_, model(2), 1.0), 0),
+    "drop-in that raises": (lambda: partial(bridge.clip_grad_norm_, model(2), 1.0, 2, True), 1),
+    "Clipper": (lambda: bridge.Clipper(model(2), funclip.zclip()), 0),
+    "stabilize, fused": (lambda: wrapped(fused=True, incidents=False).step, 0),
+    "stabilize": (lambda: wrapped(incidents=False).step, 1),
+    "never skips": (lambda: wrapped(funclip.zclip(), skip_nonfinite=False).step, 0),
+    "schedule, fused": (lambda: wrapped(scheduled(), fused=True).step, 0),
+    "schedule": (lambda: wrapped(scheduled(), skip_nonfinite=False).step, 1),
+}
+
+
+@pytest.mark.parametrize("who", WAITS)
+@pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
+def test_who_waits(monkeypatch, traffic, route, who):
+    take(route, monkeypatch)
+    make_step, reads = WAITS[who]
+    assert traffic(make_step()).get("reads", 0) == (reads if route is Route.DEVICE else 1)
+
+
+@pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
+def test_all_metrics_cross_in_one_copy_and_none_is_read(monkeypatch, traffic, route):
+    take(route, monkeypatch)
+    (optimizer := wrapped()).step()
+    assert len(optimizer.metrics()) > 10
+    assert traffic(optimizer.metrics) == {"launches": 1, "exports": 1}
 
 
 @pytest.mark.parametrize("tx", [funclip.zclip(), optax.scale(0.5)], ids=["fast", "general"])
@@ -124,8 +147,8 @@ def test_what_crossed_lives_until_the_stream_has_passed_it(on_device, monkeypatc
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="this jaxlib has an accelerator")
 def test_a_device_that_jax_lacks_is_decided_on_the_host():
-    assert routes.route_of(torch.device("cuda:0")) is Route.HOST
-    assert routes.route_of(torch.device("mps")) is Route.HOST_FLOAT32
+    assert route_of(torch.device("cuda:0")) is Route.HOST
+    assert route_of(torch.device("mps")) is Route.HOST_FLOAT32
 
 
 def test_a_device_without_float64_is_not_asked_for_it(monkeypatch):
@@ -137,7 +160,7 @@ def test_a_device_without_float64_is_not_asked_for_it(monkeypatch):
             assert "norm" not in function.__name__ or not is_wide
             return result
 
-    monkeypatch.setitem(routes.ROUTES, routes.HOST, Route.HOST_FLOAT32)
+    take(Route.HOST_FLOAT32, monkeypatch)
     for order in (2, 1, "inf", -1):
         params = holding(torch.full((99,), 1e30), torch.ones(99).half())
         with NoFloat64():
@@ -179,7 +202,7 @@ def test_a_skipped_first_step_leaves_fused_sgd_no_momentum(device):
 
 def test_a_device_without_memory_is_refused():
     with pytest.raises(ValueError, match="no memory"):
-        routes.route_of(torch.device("xla"))
+        route_of(torch.device("xla"))
 
 
 @pytest.mark.parametrize("rows", [2, 2**16])

@@ -1,0 +1,399 @@
+"""The one owner of a clipper's state. `Clipper`, the wrapper and the callbacks all step here."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import torch
+from torch import Tensor, nn
+
+from funclip._base.order import EUCLIDEAN
+from funclip._observe.blame import culprits, leaf_norms, streak_error
+from funclip._observe.incidents import Incident
+from funclip._observe.log_lines import log_line
+from funclip._steps.limits import Factor
+from funclip.bridge._compat.torch_amp import UNSCALED, Scaling
+from funclip.bridge._compat.torch_tensors import check_not_traced
+from funclip.bridge._distributed.collectives import mean_loss, rank
+from funclip.bridge._distributed.gradients import collect
+from funclip.bridge._distributed.groups import NO_GROUPS, Groups
+from funclip.bridge._engine import checkpoint, elementwise
+from funclip.bridge._engine.binding import Binding
+from funclip.bridge._engine.buffers import Buffers
+from funclip.bridge._engine.decision import Answer, Inputs, Verdict, total_norm
+from funclip.bridge._engine.fused import Fused, as_grad_scale
+from funclip.bridge._engine.in_backward import InBackward
+from funclip.bridge._engine.options import Options
+from funclip.bridge._engine.parts import new_names
+from funclip.bridge._engine.state import EngineState
+from funclip.bridge._engine.watch import Context, Hints, Watch, blame, check_finite, holding_nan
+from funclip.bridge._grads.dlpack import running_on
+from funclip.bridge._grads.gradients import Gradients, PartNorms, any_float64
+from funclip.bridge._grads.parameters import Owner, parameters_by_id, parameters_by_name
+
+_SGD_SETTINGS = {"momentum", "dampening", "nesterov"}  # trainers and torchrec hide the class
+
+
+class Result(NamedTuple):
+    """Of one call of `Engine.clip`."""
+
+    norm: Tensor  # unscaled, and before clipping
+    should_step: bool = True
+    # What fused optimizers must heed in that step, since it was left to them.
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+
+class Engine:
+    """Follows the parameters that the `owner` has at each call.
+
+    Args:
+        model: names an optimizer's parameters. Its buffers are kept finite.
+        prefix: tells this engine's incidents from those of others.
+    """
+
+    binding: Binding
+    state: EngineState
+    _in_backward: InBackward | None  # until the first step has checked them
+
+    def __init__(
+        self,
+        owner: Owner,
+        options: Options,
+        groups: Groups = NO_GROUPS,
+        model: nn.Module | None = None,
+        prefix: str = "",
+    ) -> None:
+        self.owner, self.options, self.model, self._prefix = owner, options, model, prefix
+        named = parameters_by_name(owner, model)
+        binding = Binding(named, options, groups)
+        self._bind(binding, binding.initial_state(list(named.values())), named, owner)
+        self._start_watching()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Compiled programs can't be pickled, and plain pickle can't load a uint32 tensor."""
+        named = self._named(self.parameters())
+        agreement = self.binding.agreement if self.binding.is_agreed else None
+        return {
+            "attributes": (self.owner, self.options, self.model, self._prefix),
+            "binding": (named, self.options, self.binding.groups, agreement),
+            "saved": checkpoint.to_bytes(self.state_dict()),
+        }
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        """The owner may hold this engine, and so not be whole yet."""
+        self.owner, self.options, self.model, self._prefix = pickled["attributes"]
+        binding, named = Binding(*pickled["binding"]), pickled["binding"][0]
+        initial = binding.initial_state(list(named.values()))
+        state = checkpoint.load(checkpoint.from_bytes(pickled["saved"]), initial, binding)
+        self._bind(binding, state, named, optimizer=None)
+        self._start_watching()
+
+    @torch.no_grad()
+    def clip(
+        self,
+        scaling: Scaling = UNSCALED,
+        loss: Tensor | float | None = None,
+        *,
+        fused: Fused | None = None,
+        step: int | None = None,
+    ) -> Result:
+        """Unscale and clip the gradients in place, and say whether to step.
+
+        An error leaves the gradients and the state as they were, but for that of too many skips.
+
+        Args:
+            fused: the optimizers that step next. The factor and the verdict may be left to them.
+            step: its number in incidents, if a trainer counts the steps.
+        """
+        check_not_traced()
+        parameters = self.parameters()
+        binding, state = self.binding, self.state
+        gradients = binding.collect(parameters, state.float64)
+        if gradients.shape_only is not None:
+            return Result(gradients.shape_only)
+        if fused is not None and not fused.takes(gradients):
+            fused = None
+        self._check(parameters, gradients, scaling, fused)
+        if gradients.device != state.device:  # the model has moved
+            state = state.to(gradients.device)
+
+        # Measure and combine, and then decide.
+        inputs = self._measure(parameters, gradients, scaling, loss)
+        answer, core = binding.decider(inputs, state.core, gradients)
+        may_skip = self._may_skip(scaling)
+        fused_skips = may_skip and fused is not None and fused.can_skip()
+        verdict = self._read_if_needed(answer, gradients, host_skips=may_skip and not fused_skips)
+        is_skipped = verdict is not None and bool(verdict.skipped)
+        state = state._replace(
+            core=core,
+            float64=gradients.float64,
+            step_count=state.step_count + 1,
+            streak_bound=state.streak_bound + 1 if verdict is None else int(verdict.skipped_streak),
+        )
+        stall = self._stall_error(state, gradients, inputs.norms) if is_skipped else None
+
+        # Apply.
+        grad_scale = None
+        if not binding.clips_by_norm:
+            state = self._clip_otherwise_(parameters, gradients, answer, state, scaling)
+        elif not is_skipped:
+            if fused is not None and self._has_one_factor():
+                grad_scale = as_grad_scale(answer.factor, gradients)
+            if grad_scale is None:
+                gradients.scale_(answer.factor)
+        self._unscale_aside_(parameters, scaling)
+
+        self.state, self.has_stepped = state, True
+        self._report(answer, verdict, inputs.norms, scaling, step)
+        if stall is not None:
+            raise stall
+        found_inf = answer.unread("skipped").float() if fused_skips and verdict is None else None
+        return Result(answer.norm(gradients), not is_skipped, grad_scale, found_inf)
+
+    def parameters(self) -> list[Tensor]:
+        """Those that the owner has now. The state follows them if they have changed."""
+        by_id = parameters_by_id(self.owner)
+        if list(by_id) != self.binding.ids:
+            self._follow(parameters_by_name(self.owner, self.model))
+        return list(by_id.values())
+
+    @torch.no_grad()
+    def norm(self) -> Tensor:
+        """That of the gradients as they are. No state moves."""
+        parameters = self.parameters()
+        gradients = self.binding.collect(parameters, self.state.float64)
+        return total_norm(gradients, self.binding.policy.order)
+
+    def on_any_rank(self, holds: bool) -> bool:
+        """All ranks must ask together."""
+        parameters = self.parameters()
+        return any(self.binding.exchange(parameters, holds))
+
+    def metrics(self) -> dict[str, Tensor]:
+        metrics = self.state.metrics(self.binding.general is not None, self.options.has_optimizer)
+        if "clip_scale" in metrics and self._is_sgd():
+            metrics["step_scale"] = metrics["clip_scale"]
+        return metrics
+
+    def leaf_norms(self) -> dict[str, Tensor]:
+        state, general = self.state, self.binding.general
+        names, norms = self.binding.part_names, state.core.clip_state.leaf_grad_norms
+        with running_on(state.device, state.float64):
+            if general is not None:
+                like = general.tree([jnp.zeros(())] * len(general.names))
+                by_name = leaf_norms(state.general, like)
+                names, norms = list(by_name), jnp.array(list(by_name.values()))
+            if norms is None:
+                raise ValueError(
+                    "The clipper doesn't keep the leaves' norms. Pass it track_leaves=True."
+                )
+            return dict(zip(names, state.in_torch(norms), strict=False))
+
+    def look_for_incidents(self, scaling: Scaling) -> None:
+        """Apart from `clip`, since gradients may be clipped before a scaler shows itself."""
+        if self.watch is not None:
+            self.watch.look(scaling.has_scaler)
+
+    def incidents(self) -> list[Incident]:
+        if self.watch is None:
+            raise ValueError("Incidents are not being kept. Pass incidents=True.")
+        return self.watch.incidents()
+
+    def check_skips(self, most: int) -> None:
+        core = self.state.read()
+        if core.skip_state and (streak := int(core.skip_state.skipped_streak)) >= most:
+            detail = " ".join(map(str, self.incidents()[-1:])) if self.watch else ""
+            raise streak_error(streak, core, detail, holding_nan(self._named(self.parameters())))
+
+    def check_can_grow(self) -> None:
+        if self.binding.has_history_by_part(self.state):
+            raise ValueError(
+                "The transformation keeps a history for each parameter, so none can be added. "
+                "List them all from the start; those without a gradient cost nothing."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        self.parameters()
+        return checkpoint.save(self.state, self.binding, self.binding.names)
+
+    def load(self, saved: Mapping[str, Any]) -> EngineState:
+        """The state in a `state_dict`, to assign to `state`. One that doesn't fit is refused."""
+        float64 = any_float64(self.parameters()) or self.state.float64  # after model.double()
+        return checkpoint.load(saved, self.state._replace(float64=float64), self.binding)
+
+    def forget(self) -> None:
+        parameters = self.parameters()
+        self.state = self.binding.initial_state(parameters)
+
+    def _check(
+        self, parameters: list[Tensor], gradients: Gradients, scaling: Scaling, fused: Fused | None
+    ) -> None:
+        binding = self.binding
+        binding.policy.check_limits_unchanged()
+        if self._in_backward is not None:
+            self._in_backward.check(dict(binding.measured(list(self._named(parameters).items()))))
+            self._in_backward = None
+        if binding.general is not None:
+            binding.general.check(gradients)
+        elif not binding.clips_by_norm:
+            elementwise.check(binding, parameters, gradients.float64)
+        if scaling.scale is not None and torch.float16 in gradients.dtypes:
+            # Only a fused step unscales in float32.
+            is_folded = fused is not None and self._has_one_factor()
+            if not is_folded or gradients.shared_slots():
+                raise ValueError(
+                    "float16 gradients can't be unscaled: keep the weights in float32."
+                )
+
+    def _measure(
+        self,
+        parameters: list[Tensor],
+        gradients: Gradients,
+        scaling: Scaling,
+        loss: Tensor | float | None,
+    ) -> Inputs:
+        """Gradients that are spread over ranks combine their norms here too."""
+        binding, groups = self.binding, self.binding.groups
+        agreement = binding.agree(parameters)
+        judged_loss = aside_norms = None
+        if binding.policy.loss_rule is not None:
+            judged_loss = mean_loss(loss, gradients.norms_device, groups.pipeline is not None)
+        if binding.sets_aside and self.options.has_optimizer:
+            aside = collect(binding.aside(parameters), groups, float64=gradients.float64)
+            aside_norms = aside.norms(EUCLIDEAN, loss_scale=scaling.scale).values
+        norms = gradients.norms(
+            binding.policy.order,
+            agreement.by_part,
+            loss_scale=scaling.scale,
+            stage_sizes=agreement.stage_sizes(),
+        )
+        return Inputs(norms, None, judged_loss, scaling.scale, scaling.found_inf, aside_norms)
+
+    def _may_skip(self, scaling: Scaling) -> bool:
+        policy = self.binding.policy
+        may_be_bad = policy.skip_rule is not None or scaling.has_scaler or not policy.is_trusted
+        return self.options.has_optimizer and may_be_bad
+
+    def _read_if_needed(
+        self, answer: Answer, gradients: Gradients, host_skips: bool
+    ) -> Verdict | None:
+        """The one place where a step may wait for a device."""
+        most = self.options.skipping.max_in_a_row
+        may_stall = most is not None and self.state.streak_bound + 1 >= most
+        if not (answer.is_on_host or host_skips or may_stall or self.options.error_if_nonfinite):
+            return None
+        verdict = answer.read()
+        if self.options.error_if_nonfinite:
+            check_finite(verdict, gradients, self.binding.policy.order, self.binding.own_part_names)
+        if verdict.bad_limit:
+            raise ValueError("The schedule or rule gave a negative or NaN limit.")
+        return verdict
+
+    def _stall_error(
+        self, state: EngineState, gradients: Gradients, norms: PartNorms
+    ) -> RuntimeError | None:
+        binding, most = self.binding, self.options.skipping.max_in_a_row
+        if most is None or state.streak_bound < most:
+            return None
+        if binding.agreement.by_part:  # and so of all ranks
+            pairs = zip(binding.part_names, norms.values.clamp(min=0).tolist(), strict=False)
+            detail = culprits(dict(pairs))
+        else:
+            detail = blame(gradients, binding.policy.order, binding.own_part_names)
+        spoiled = holding_nan(self._named(self.parameters()))
+        return streak_error(state.streak_bound, state.read(), detail, spoiled)
+
+    def _has_one_factor(self) -> bool:
+        policy = self.binding.policy
+        is_global = not (policy.groups or policy.grouping.tells_parts_apart)
+        return self.binding.clips_by_norm and is_global
+
+    def _clip_otherwise_(
+        self,
+        parameters: list[Tensor],
+        gradients: Gradients,
+        answer: Answer,
+        state: EngineState,
+        scaling: Scaling,
+    ) -> EngineState:
+        """By value, by unit, or on the general path."""
+        binding = self.binding
+        if scaling.scale is not None or binding.policy.groups:
+            gradients.unscale_(answer.factor)  # it also clips the groups that go by norm
+        if binding.general is not None:
+            general = binding.general.apply_(gradients, state.general, state.core)
+            return state._replace(general=general)
+        if not (binding.agreement.reports_norm or scaling.has_scaler):
+            gradients.clamp_(answer.limits[0])  # with no second read, to see what that did
+            return state
+        core = elementwise.apply_(binding, parameters, gradients, answer, state.core)
+        return state._replace(core=core)
+
+    def _unscale_aside_(self, parameters: list[Tensor], scaling: Scaling) -> None:
+        if scaling.scale is not None and self.binding.sets_aside:
+            aside, inverse = self.binding.aside(parameters), 1 / scaling.scale.reshape(1)
+            gradients = Gradients(aside, [p.grad for p in aside], self.state.float64)
+            gradients.scale_(Factor(inverse, torch.ones_like(inverse)))
+
+    def _report(
+        self,
+        answer: Answer,
+        verdict: Verdict | None,
+        norms: PartNorms,
+        scaling: Scaling,
+        step: int | None,
+    ) -> None:
+        binding, count, every = self.binding, self.state.step_count, self.options.log_every
+        keeps_buffers = self.buffers is not None
+        if self.buffers is not None:
+            self.buffers.repair()
+        if every and count % every == 0:
+            log_line(rank(), count, self.metrics())
+        if self.watch is not None:
+            names = binding.part_names if binding.agreement.by_part else []
+            context = Context(step or count, names, self._is_sgd(), keeps_buffers)
+            self.watch.add(answer, norms.values, context, is_read=verdict is not None)
+        elif verdict is not None and self.options.has_optimizer:
+            self._hints.read(verdict, scaling.has_scaler, keeps_buffers)
+
+    def _start_watching(self) -> None:
+        self.has_stepped = False
+        self.buffers = None if self.model is None else Buffers(self.model)
+        self.watch = Watch(self._prefix) if self.options.incidents else None
+        self._hints = Hints(tells_of_a_skip=self.options.skipping.is_unasked)
+
+    def _bind(
+        self, binding: Binding, state: EngineState, named: dict[str, Tensor], optimizer: object
+    ) -> None:
+        in_backward = None
+        if self.options.reports_norm or binding.policy.skip_rule is not None:
+            in_backward = InBackward(dict(binding.measured(list(named.items()))), optimizer)
+        self.binding, self.state, self._in_backward = binding, state, in_backward
+        # A module may rename a tensor. An optimizer's are not held, and so are freed if replaced.
+        is_held = isinstance(self.owner, nn.Module | dict)
+        self._held = {name: p if is_held else None for name, p in named.items()}
+
+    def _follow(self, named: dict[str, Tensor]) -> None:
+        """Move the state to parameters that were replaced, renamed, reordered or added to."""
+        old, is_as_many = self.binding, len(named) == len(self.binding.names)
+        if not is_as_many:
+            self.check_can_grow()
+        new = Binding(named, self.options, old.groups)
+        initial = new.initial_state(list(named.values()))
+        renamed = new_names(self._held, named) if is_as_many else []
+        if is_as_many and new.general is None:
+            state = checkpoint.load(checkpoint.save(self.state, old, renamed), initial, new)
+        else:
+            state = self.state.with_leaves_of(initial)
+        if is_as_many and new.general and old.general:  # its state has the keys that it began with
+            keys = dict(zip(renamed, old.general.names, strict=True))
+            new.general.names = [keys[name] for name in new.names]
+        self._bind(new, state, named, self.owner)
+
+    def _named(self, parameters: list[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(self.binding.names, parameters, strict=True))
+
+    def _is_sgd(self) -> bool:
+        groups = getattr(self.owner, "param_groups", ())
+        return bool(groups) and all(group.keys() >= _SGD_SETTINGS for group in groups)

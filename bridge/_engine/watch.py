@@ -1,0 +1,128 @@
+"""Tell the user what steps did, without waiting for a device. Rank 0 warns for all."""
+
+import logging
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funclip._base.order import Order
+from funclip._observe.blame import culprits
+from funclip._observe.incidents import RUNNING_STATISTICS, Detector, Incident, Reading
+from funclip._observe.pinned import PinnedNorms
+from funclip.bridge._distributed.collectives import rank
+from funclip.bridge._distributed.gradients import DistributedGradients
+from funclip.bridge._engine.decision import Answer, Verdict
+from funclip.bridge._grads.devices import Vector
+from funclip.bridge._grads.dlpack import record_event
+from funclip.bridge._grads.gradients import Gradients, plain
+
+_LAG = 4  # steps; by then the device has long sent what we read
+
+
+class Context(NamedTuple):
+    """What the host knows of a step by itself."""
+
+    step: int
+    part_names: Sequence[str]  # empty if the step measured only the whole
+    is_sgd: bool
+    keeps_buffers: bool
+
+
+class _Sent(NamedTuple):
+    verdict: Vector
+    norms: Tensor
+    arrival: torch.Event | None  # if a device is still sending those
+    context: Context
+
+
+class Watch:
+    """Brings each step's norms to the core's detector of incidents."""
+
+    def __init__(self, prefix: str = "") -> None:
+        self._detector, self._sent = Detector(prefix=prefix), deque[_Sent]()
+        self._is_scaled = False
+
+    def add(self, answer: Answer, norms: Tensor, context: Context, is_read: bool) -> None:
+        """If the answer `is_read`, the device has done its work, and a copy doesn't wait."""
+        verdict, device = answer.verdict, norms.device
+        if isinstance(verdict, Tensor):
+            verdict = verdict.to("cpu", non_blocking=not is_read)
+        norms = norms.to("cpu", non_blocking=not is_read)
+        self._sent.append(_Sent(verdict, norms, None if is_read else record_event(device), context))
+
+    def look(self, is_scaled: bool) -> None:
+        """Read what has arrived. `is_scaled` says whether a loss scaler is in use."""
+        self._is_scaled = is_scaled
+        while self._sent and (len(self._sent) > _LAG or self._sent[-1].arrival is None):
+            self._read(self._sent.popleft())
+
+    def incidents(self) -> list[Incident]:
+        """This waits for the steps that are still unread."""
+        while self._sent:
+            self._read(self._sent.popleft())
+        return self._detector.incidents()
+
+    def _read(self, sent: _Sent) -> None:
+        if sent.arrival is not None:
+            sent.arrival.synchronize()
+        verdict, context = Verdict(*np.asarray(sent.verdict).tolist()), sent.context
+        norms = np.asarray(sent.norms)[: len(context.part_names)]
+        now = Reading(
+            context.step,
+            verdict.grad_norm,
+            verdict.clip_scale,
+            skipped=bool(verdict.skipped),
+            is_scaled=self._is_scaled,
+            step_scale=verdict.clip_scale if context.is_sgd else 1,
+            keeps_buffers=context.keeps_buffers,
+            names=context.part_names,
+            norms=np.maximum(norms, 0),  # a part with no gradient is negative
+        )
+        self._detector.read(now, warn=rank() == 0)
+
+
+class Hints:
+    """Without incidents, two things that the user would not otherwise learn. Each is told once."""
+
+    def __init__(self, tells_of_a_skip: bool) -> None:
+        self._pinned, self._tells_of_a_skip = PinnedNorms(), tells_of_a_skip
+
+    def read(self, verdict: Verdict, is_scaled: bool, keeps_buffers: bool) -> None:
+        if rank() != 0:
+            return
+        self._pinned.read(verdict.grad_norm)
+        if self._tells_of_a_skip and verdict.skipped and not is_scaled:
+            self._tells_of_a_skip = False
+            logging.getLogger("funclip").warning(
+                "funclip: a step was skipped, since its gradient norm was %.3g. To be told of the "
+                "next ones, pass incidents=True. %s",
+                verdict.grad_norm,
+                "" if keeps_buffers else RUNNING_STATISTICS,
+            )
+
+
+def check_finite(
+    verdict: Verdict, gradients: Gradients, order: Order, names: Sequence[str]
+) -> None:
+    if not math.isfinite(verdict.grad_norm):
+        raise RuntimeError(
+            f"The total norm of order {order.p} for gradients from `parameters` is non-finite, so "
+            f"it cannot be clipped. {blame(gradients, order, names)} To clip anyway, set "
+            "`error_if_nonfinite=False`."
+        )
+
+
+def blame(gradients: Gradients, order: Order, names: Sequence[str]) -> str:
+    """Name this rank's parts. To ask the other ranks would hang, if one goes on without us."""
+    norms = gradients.local_norms(order, True, gradients.summed()).clamp(min=0).tolist()
+    sentence = culprits(dict(zip(names or map(str, range(len(norms))), norms, strict=False)))
+    return f"On this rank: {sentence}" if isinstance(gradients, DistributedGradients) else sentence
+
+
+def holding_nan(named: Mapping[str, Tensor]) -> list[str]:
+    return [name for name, p in named.items() if not p.is_meta and plain(p).isnan().any()]

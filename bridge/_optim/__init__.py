@@ -1,1 +1,0 @@
-"""What it takes to stand in for an optimizer."""

@@ -1,1 +1,0 @@
-"""What a clipper remembers: the names of its parts, its history, and checkpoints."""

@@ -1,1 +1,0 @@
-"""A step's gradients, on their way through measure, combine, decide and apply."""

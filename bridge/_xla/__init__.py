@@ -1,1 +1,0 @@
-"""Where XLA runs for a device, and how values get there and back."""
