@@ -27,6 +27,7 @@ TABLES = {
     "growth": torch_growth.growth,
     "overhead": torch_clip.overhead,
     "wrapper": torch_step.speed,
+    "stabilize": torch_step.stabilize,
     "incidents": torch_step.incidents,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,

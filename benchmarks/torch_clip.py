@@ -70,9 +70,13 @@ def _speed(work: Work, device: str) -> Row:
         contestants = _contestants(params, work.order, firing)
         del contestants["compiled"]
         times = in_turn(contestants, device, rounds)
-        _, ours, peer, ratio = versus(name, times.pop("ours"), min(times.values())).values()
-        row |= {name: ratio, f"{name}, ms (torch)": f"{ours} ({peer})"}
+        row |= ratio_cells(name, times.pop("ours"), min(times.values()))
     return row
+
+
+def ratio_cells(name: str, our_ms: float, torch_ms: float) -> Row:
+    _, ours, peer, ratio = versus(name, our_ms, torch_ms).values()
+    return {name: ratio, f"{name}, ms (torch)": f"{ours} ({peer})"}
 
 
 def _contestants(

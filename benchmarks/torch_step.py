@@ -8,7 +8,7 @@ import torch
 from harness import in_turn, parameters, transformer
 from tables import Row, versus
 from torch import Tensor
-from torch_clip import Still
+from torch_clip import MODELS, Still, Work, ratio_cells
 
 from funclip import bridge
 
@@ -42,6 +42,31 @@ def _times(device: str, scaled: bool, fused: bool) -> dict[str, float]:
 
     contestants = {"ours": ours, "torch": recipe}
     return in_turn(contestants, device, 11, lambda: torch._foreach_copy_(grads, fresh))
+
+
+def stabilize(device: str) -> Iterator[Row]:
+    """A step of stabilize around fused AdamW, against torch's clip and that step."""
+    for work in MODELS:
+        row = {"Gradients": work.name}
+        for name, limit in (("Idle", 1e9), ("Firing", 1.0)):
+            row |= ratio_cells(name, *_stabilize_times(work, limit, device))
+        yield row
+
+
+def _stabilize_times(work: Work, limit: float, device: str) -> tuple[float, float]:
+    params = work.parameters(device)
+    grads = [p.grad for p in params if p.grad is not None]
+    fresh = [grad.clone() for grad in grads]
+    inner = torch.optim.AdamW(params, fused=True)
+
+    def recipe() -> None:
+        torch.nn.utils.clip_grad_norm_(params, limit)
+        inner.step()
+
+    contestants = {"ours": bridge.stabilize(inner, limit).step, "torch": recipe}
+    rounds = 11 if sum(p.numel() for p in params) > 10**8 else 101
+    times = in_turn(contestants, device, rounds, lambda: torch._foreach_copy_(grads, fresh))
+    return times["ours"], times["torch"]
 
 
 def incidents(device: str) -> Iterator[Row]:

@@ -51,6 +51,7 @@ if jax.device_count() < 4:
 
 def pytest_addoption(parser):
     parser.addoption("--all-routes", action="store_true", help="every bridge test on every route")
+    parser.addoption("--slow", action="store_true", help="the tests marked slow too")
     parser.addoption("--list-missing", type=Path, help="a file for the tests that lacked a package")
 
 
@@ -68,6 +69,8 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.path.stem.removeprefix("test_") in QUICK.get(item.path.parent.name, []):
         item.add_marker("quick")
+    if item.get_closest_marker("slow") and not item.config.option.slow:
+        item.add_marker(pytest.mark.skip(reason="slow: .ci/release runs it, with --slow"))
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 PLAIN_TYPES = Tensor, FakeTensor
 foreach_norm, foreach_mul_ = torch._foreach_norm, torch._foreach_mul_
 foreach_copy_ = torch._foreach_copy_
+flatten_together = torch._C._nn.flatten_dense_tensors  # cat, of any shapes, with no loop in Python
 uncoalesced_values = Tensor._values  # values() refuses, and coalescing would make a new tensor
 
 

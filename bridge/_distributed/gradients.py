@@ -106,7 +106,7 @@ class DistributedGradients(Gradients):
             raise ValueError(self.refusal)
         of = self.summed() if of is None else of
         # Unscaled before the ranks meet, since their scales may differ.
-        local = self.local_norms(order, True, of, loss_scale)
+        local = self._measure(order, self.as_parts(of) if by_part else of, loss_scale, each=True)
         norms, is_sharded = self._across_shards(local, order, by_part)
         if not by_part:
             totals = [_total(norms.where(x, ABSENT), order) for x in (~is_sharded, is_sharded)]
@@ -142,10 +142,11 @@ class DistributedGradients(Gradients):
                 term.mul_(torch.where(before[slot] == after, 1, after / before[slot]))
 
     def _across_shards(self, local: Tensor, order: Order, by_part: bool) -> tuple[Tensor, Tensor]:
-        """From this rank's norm of each part to those of whole parts, and which are sharded."""
+        """From this rank's norms to those of the whole parts, and which of them are sharded."""
+        stacks = self.stacks if by_part else None
 
         def norms_of(slots: list[int], in_total: bool) -> Tensor:
-            norms = local[self._upload(self._parts(slots))]
+            norms = local[self._upload(_parts(slots, stacks))]
             return _total(norms, order) if in_total else norms
 
         # Replicated gradients ride along, so that ranks agree even if one has a NaN or a None.
@@ -155,7 +156,9 @@ class DistributedGradients(Gradients):
             norms = norms_of(section.slots, in_total=not (by_part or section.is_alike_on_all_ranks))
             is_sharded = torch.zeros_like(norms, dtype=torch.bool)
             for group, splits in section.groups:
-                is_split = self._mask_of_parts(splits, section.slots, like=is_sharded)
+                is_split = torch.ones_like(is_sharded) if splits is None else splits
+                if splits is not None and stacks is not None:
+                    is_split = splits[self._upload(_owners(section.slots, stacks))]
                 by_rank = all_gather(torch.cat([norms, replicated]), group)
                 as_shards = order.combine(by_rank[:, : len(norms)], 0, torch)
                 as_copies, replicated = MAXIMUM.norm(by_rank, 0, torch).tensor_split([len(norms)])
@@ -168,22 +171,9 @@ class DistributedGradients(Gradients):
         if not by_part:
             return norms, is_sharded
         # Back in the parameters' order. Those on a mesh that lacks this rank stay absent.
-        parts = (self._upload(self._parts(slots + self.plain[()])),)
+        parts = (self._upload(_parts(slots + self.plain[()], stacks)),)
         norms = torch.full_like(local, ABSENT).index_put(parts, norms)
         return norms, torch.zeros_like(local, dtype=torch.bool).index_put(parts, is_sharded)
-
-    def _parts(self, slots: list[int]) -> np.ndarray:
-        if self.stacks is None:
-            return np.array(slots, int)
-        return np.array([part for slot in slots for part in self.stacks.ranges[slot]], int)
-
-    def _mask_of_parts(self, by_slot: Tensor | None, slots: list[int], like: Tensor) -> Tensor:
-        if by_slot is None:
-            return torch.ones_like(like)
-        if self.stacks is None:
-            return by_slot
-        counts = [len(self.stacks.ranges[slot]) for slot in slots]
-        return by_slot[self._upload(np.arange(len(slots)).repeat(counts))]
 
     def _upload(self, values: np.ndarray | list[bool]) -> Tensor:
         return upload(np.asarray(values), self.norms_device)
@@ -212,6 +202,17 @@ class DistributedGradients(Gradients):
         ]
         sums = {i: x for i, x in enumerate(values) if x is not None and x is not self.local[i]}
         return sums, sections
+
+
+def _parts(slots: list[int], stacks: Stacks | None) -> np.ndarray:
+    if stacks is None:
+        return np.array(slots, int)
+    return np.array([part for slot in slots for part in stacks.ranges[slot]], int)
+
+
+def _owners(slots: list[int], stacks: Stacks) -> np.ndarray:
+    """For each of their parts, the position in `slots` of its gradient."""
+    return np.arange(len(slots)).repeat([len(stacks.ranges[slot]) for slot in slots])
 
 
 def _across_stages(

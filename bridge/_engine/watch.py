@@ -119,7 +119,7 @@ def check_finite(
 
 def blame(gradients: Gradients, order: Order, names: Sequence[str]) -> str:
     """Name this rank's parts. To ask the other ranks would hang, if one goes on without us."""
-    norms = gradients.local_norms(order, True, gradients.summed()).clamp(min=0).tolist()
+    norms = gradients.own_part_norms(order).clamp(min=0).tolist()
     sentence = culprits(dict(zip(names or map(str, range(len(norms))), norms, strict=False)))
     return f"On this rank: {sentence}" if isinstance(gradients, DistributedGradients) else sentence
 

@@ -91,16 +91,25 @@ class Gradients:
             loss_scale: is divided out.
             stage_sizes: in a pipeline, the number of parts in each stage.
         """
-        return PartNorms(self.local_norms(order, by_part, of, loss_scale))
+        if by_part:
+            of = self.as_parts(of)
+        return PartNorms(self._measure(order, of, loss_scale, each=by_part))
 
-    def local_norms(
-        self, order: Order, by_part: bool, of: Grads | None, loss_scale: Tensor | None = None
+    def as_parts(self, tensors: Grads | None) -> Grads | None:
+        """Stacked ones cut into their layers. None stands for the gradients."""
+        if self.stacks is None:
+            return tensors
+        return self.stacks.split(self.local if tensors is None else tensors, self.parameters)
+
+    def own_part_norms(self, order: Order) -> Tensor:
+        """Of this process's values alone."""
+        return self._measure(order, self.as_parts(self.summed()), None, each=True)
+
+    def _measure(
+        self, order: Order, of: Grads | None, loss_scale: Tensor | None, each: bool
     ) -> Tensor:
-        """The same for this process's values alone."""
-        if by_part and self.stacks:
-            of = self.stacks.split(self.local if of is None else of, self.parameters)
         kinds = self.kinds if of is None else sort_by_kind(of)
-        count = len(self.local if of is None else of) if by_part else None
+        count = len(self.local if of is None else of) if each else None
         norms = measure(kinds, count, order, self.float64, self.norms_device)
         if loss_scale is None:
             return norms

@@ -25,7 +25,7 @@ from funclip._steps.measure import array_norms, batches
 from funclip.bridge._compat.torch_tensors import foreach_norm
 from funclip.bridge._grads.devices import HOST, float64_home, has_float64, is_host, upload
 from funclip.bridge._grads.dlpack import ALIGNMENT, running_on, to_jax
-from funclip.bridge._grads.rows import sums_of_squares
+from funclip.bridge._grads.rows import sums_of_squares, total_of_squares
 from funclip.bridge._grads.views import counted_values, flat_view, split_to_fit
 
 FLOAT64 = {torch.float64, torch.complex128}
@@ -122,10 +122,11 @@ def _norms(
 
     if is_host(device) and dtype.itemsize == 2 and max(sizes) >= _LARGE_HALF:
         squares = _squares_of_halves(tensors, order)
+        squares = [sum(squares)] if in_total else squares
+    elif in_total:
+        squares = [total_of_squares(tensors, sizes)]
     else:
         squares = sums_of_squares(tensors, sizes)
-    if in_total:
-        squares = [sum(squares)]
     least = 2.0**-512 if float64 else 2.0**-64  # above it, what underflowed is too small to matter
     norms = np.sqrt(squares)
     if doubtful := [i for i, total in enumerate(squares) if total < least or total == math.inf]:

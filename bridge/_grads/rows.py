@@ -4,15 +4,17 @@ A row is too short for its float32 sum to drift, and the rows are added in float
 overflow or underflow, which the caller must check.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from funclip.bridge._compat.torch_tensors import flatten_together
 from funclip.bridge._grads.devices import is_host
 from funclip.bridge._grads.views import flat_view, split_to_fit
 
+_TINY = 2**12  # values
 _SMALL = 2**16  # values; up to here NumPy is done before torch's threads would wake
 _NUMPY_ROW, _TORCH_ROW = 2**11, 2**9  # each gives the norm of so many equal values within 5e-7
 _COPY = 2**18  # values that are copied at a time, from a tensor with gaps in its memory
@@ -29,23 +31,37 @@ def sums_of_squares(tensors: list[Tensor], sizes: list[int]) -> list[float]:
     return [next(small if size <= _SMALL else large) for size in sizes]
 
 
-def _by_numpy(tensors: list[Tensor]) -> list[float]:
-    is_half = bool(tensors) and tensors[0].itemsize == 2
-    readable = map(Tensor.float if is_half else Tensor.resolve_neg, tensors)
+def total_of_squares(tensors: list[Tensor], sizes: list[int]) -> float:
+    """The sum of those. To copy tiny tensors into shared rows is quicker than to read each."""
+    if not is_host(tensors[0].device) or min(sizes) > _TINY:
+        return sum(sums_of_squares(tensors, sizes))
+    tiny = [x for x, size in zip(tensors, sizes, strict=True) if size <= _TINY]
+    count = _SMALL // _TINY
+    packs = (flatten_together(tiny[i : i + count]) for i in range(0, len(tiny), count))
+    total = sum(_by_numpy(packs))
+    if others := [x for x, size in zip(tensors, sizes, strict=True) if size > _TINY]:
+        total += sum(sums_of_squares(others, [size for size in sizes if size > _TINY]))
+    return total
+
+
+def _by_numpy(tensors: Iterable[Tensor]) -> list[float]:
+    # NumPy can't view bfloat16, or a tensor whose sign is lazy.
+    readable = (x.float() if x.itemsize == 2 else x.resolve_neg() for x in tensors)
     with np.errstate(all="ignore"):
-        return list(map(_dot, map(Tensor.numpy, readable)))
+        return [_dot(x.numpy().ravel("K")) for x in readable]
 
 
 def _dot(values: np.ndarray) -> float:
-    values = values.ravel("K")
     if len(values) <= _NUMPY_ROW:
         return float(values.dot(values))
-    if len(values) <= 2 * _NUMPY_ROW:  # two calls are quicker than one on rows
-        first, second = values[:_NUMPY_ROW], values[_NUMPY_ROW:]
-        return float(first.dot(first)) + float(second.dot(second))
-    end = len(values) // _NUMPY_ROW * _NUMPY_ROW
-    rows, rest = values[:end].reshape(-1, _NUMPY_ROW), values[end:]
-    return sum(np.vecdot(rows, rows).tolist(), float(rest.dot(rest)))
+    total, rest = 0.0, len(values) % _NUMPY_ROW
+    if rest:
+        values, last_row = values[:-rest], values[-rest:]
+        total = float(last_row.dot(last_row))
+    if len(values) == _NUMPY_ROW:  # twice as quick as a call on rows
+        return total + float(values.dot(values))
+    rows = values.reshape(-1, _NUMPY_ROW)
+    return sum(np.vecdot(rows, rows).tolist(), total)
 
 
 def _by_torch(tensors: list[Tensor]) -> list[float]:

@@ -21,6 +21,13 @@ def test_the_multi_tensor_kernels():
     tensors = [torch.tensor([3.0, 4.0]).half(), torch.tensor([6e4]).half()]
     norms = torch_tensors.foreach_norm(tensors, 2, dtype=torch.float64)
     assert [(x.item(), x.dtype) for x in norms] == [(5, torch.float64), (6e4, torch.float64)]
+    assert torch_tensors.flatten_together([torch.eye(2), torch.ones(())]).tolist() == [
+        1,
+        0,
+        0,
+        1,
+        1,
+    ]
     torch_tensors.foreach_mul_(tensors, [2.0, 1.0])
     torch_tensors.foreach_mul_float16_(tensors, torch.tensor([2.0**-26]))  # too small for float16
     assert tensors[1].item() == 6e4 * 2.0**-26

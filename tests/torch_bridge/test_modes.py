@@ -46,7 +46,7 @@ def test_fake_gradients_give_a_fake_norm_and_spoil_no_real_call():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # inductor's own imports
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_whole_graph_compile_clips_as_torch_does(backend):
     torch.compiler.reset()
     compiled = torch.compile(every_function, fullgraph=True, backend=backend)

@@ -100,6 +100,7 @@ class TestTwoRanks:
         run(cases.accelerate_on_two_processes)
 
 
+@pytest.mark.slow
 class TestFourRanks:
     size = 4
 
