@@ -17,9 +17,9 @@ def operands(tensors: Any, take_grads: bool) -> list[Tensor] | None:
     """What to give an operator, or None if the call needs the parameters themselves."""
     if not all(isinstance(x, Tensor) and not is_dtensor(x) and not is_fsdp1(x) for x in tensors):
         return None
-    found = [x.grad if take_grads else x for x in dict.fromkeys(tensors)]
+    chosen = [x.grad if take_grads else x for x in dict.fromkeys(tensors)]
     # One meta tensor would send the whole call to the fake kernel.
-    return [x for x in found if x is not None and not x.is_meta] or None
+    return [x for x in chosen if x is not None and not x.is_meta] or None
 
 
 def operator(function: Callable[..., Tensor | None]) -> Any:

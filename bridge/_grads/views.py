@@ -62,14 +62,14 @@ def overlapping(tensors: list[Tensor], contiguous: bool) -> set[int]:
         ends = sorted(map(add, starts, map(attrgetter("nbytes"), tensors)))
         if not any(map(lt, sorted(starts)[1:], ends)):
             return set()
-    found = {i for i, tensor in enumerate(tensors) if _may_repeat(tensor)}
+    shared = {i for i, tensor in enumerate(tensors) if _may_repeat(tensor)}
     spans = sorted((t.data_ptr(), _end(t), i) for i, t in enumerate(tensors))
     for n, (_, end, i) in enumerate(spans):
         for _, _, j in takewhile(lambda span: span[0] < end, spans[n + 1 :]):  # noqa: B023
             # Views may interleave and share nothing, as the columns of a matrix do.
             if np.shares_memory(_addresses(tensors[i]), _addresses(tensors[j])):
-                found |= {i, j}
-    return found
+                shared |= {i, j}
+    return shared
 
 
 def _may_repeat(tensor: Tensor) -> bool:

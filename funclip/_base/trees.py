@@ -52,8 +52,8 @@ class Leaves(NamedTuple):
 
     def find_in(self, params: PyTree, needed_by: str) -> list[Array]:
         """The weight of each of these gradients."""
-        found = self.of(params)
-        weights = dict(zip(found.paths, found.values, strict=True))
+        leaves = self.of(params)
+        weights = dict(zip(leaves.paths, leaves.values, strict=True))
         if missing := [leaf_name(path) for path in self.paths if path not in weights]:
             raise ValueError(f"{needed_by} needs params, with a weight for {missing[0]!r}.")
         return [jnp.asarray(weights[path]) for path in self.paths]
@@ -111,8 +111,8 @@ def by_prefix(setting: str, prefix: PyTree, partly_of: PyTree = None) -> Callabl
     def is_entry(x: object) -> bool:
         return x is None or (type(x) is tuple and all(isinstance(n, int) for n in x))
 
-    found = jax.tree.leaves_with_path(prefix, is_leaf=is_entry)
-    entries = {leaf_name(path).replace(".", "/"): x for path, x in found}
+    with_paths = jax.tree.leaves_with_path(prefix, is_leaf=is_entry)
+    entries = {leaf_name(path).replace(".", "/"): x for path, x in with_paths}
 
     def entry(leaf: KeyPath) -> Any:
         path = tuple(step for key in leaf for step in _undotted(key))
@@ -155,12 +155,12 @@ def evaluated(
         return prefix
     if not leaves.paths:  # optax probes `init` with a placeholder
         return None
-    if is_void(found := prefix(leaves.tree)) and len(jax.tree.leaves(leaves.tree)) > 1:
+    if is_void(result := prefix(leaves.tree)) and len(jax.tree.leaves(leaves.tree)) > 1:
         raise ValueError(
-            f"The function for {setting} gave {found!r} for the whole tree. It is called once, "
+            f"The function for {setting} gave {result!r} for the whole tree. It is called once, "
             "with the tree, and not with each name: use jax.tree.map_with_path in it."
         )
-    return found
+    return result
 
 
 def is_function(setting: object) -> bool:

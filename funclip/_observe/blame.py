@@ -14,7 +14,7 @@ from funclip._base.layers import Layers
 from funclip._base.order import Order
 from funclip._base.states import AnyGuardState, ClipState, states_of
 from funclip._base.trees import Leaves, PyTree, is_fp8_state, leaf_ids
-from funclip._observe.metrics import Found, find_states, is_bridge, update_ratio
+from funclip._observe.metrics import ClipperStates, find_states, is_bridge, update_ratio
 from funclip._observe.past import grown
 
 Measured = Literal["grads", "updates", "params", "update_ratios"]
@@ -48,18 +48,18 @@ def leaf_norms(
     fp8 = {name for name, path in zip(names, leaves.paths, strict=True) if is_fp8_state(path)}
     if len(set(names)) < len(names):
         raise ValueError('Two leaves have the same path. Does a key contain "/"?')
-    found = {
+    by_clipper = {
         prefix: _by_name(clipper.state, vector, names, fp8)
         for prefix, clipper in find_states(opt_state).items()
         if (vector := _kept(clipper, of)) is not None
     }
-    if not found:
+    if not by_clipper:
         more = "" if of == "grads" else ", and its guard track_updates=True"
         raise ValueError(f"No clipper keeps the leaves' norms. Pass it track_leaves=True{more}.")
-    merged = {name: norm for norms in found.values() for name, norm in norms.items()}
-    if len(merged) == sum(map(len, found.values())):
+    merged = {name: norm for norms in by_clipper.values() for name, norm in norms.items()}
+    if len(merged) == sum(map(len, by_clipper.values())):
         return merged
-    return {prefix + name: x for prefix, norms in found.items() for name, x in norms.items()}
+    return {prefix + name: x for prefix, norms in by_clipper.items() for name, x in norms.items()}
 
 
 def leaf_report(
@@ -159,7 +159,7 @@ def culprits(norms: Mapping[str, float], top: int = 5) -> str:
     return f"{'Non-finite' if bad else 'Largest'} leaves: {listed}{more}."
 
 
-def _kept(clipper: Found, of: Measured) -> Array | None:
+def _kept(clipper: ClipperStates, of: Measured) -> Array | None:
     if of == "grads":
         return clipper.state.leaf_grad_norms
     norms = getattr(clipper.guard, "update_norms", None)

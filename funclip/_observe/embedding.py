@@ -121,7 +121,8 @@ class EmbeddingMonitor:
         traced = {i: x for i, x in enumerate(batch) if isinstance(x, jax.core.Tracer)}
         constant = [None if i in traced else x for i, x in enumerate(batch)]
         jax.debug.callback(
-            lambda found: self._observe(*(found.get(i, x) for i, x in enumerate(constant))), traced
+            lambda values: self._observe(*(values.get(i, x) for i, x in enumerate(constant))),
+            traced,
         )
 
     def _observe(self, indices: Any, offsets: Any, weights: Any) -> None:

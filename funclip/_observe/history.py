@@ -138,8 +138,8 @@ class History:
         one, rows = History(), self.columns()["run"] == index
         one._steps = [steps for steps, n in zip(self._steps, self._runs, strict=True) if n == index]
         one._length = int(rows.sum())
-        for theirs, ours in ((one._metrics, self._metrics), (one._leaves, self._leaves)):
-            theirs.add(ours.among(rows))
+        for target, source in ((one._metrics, self._metrics), (one._leaves, self._leaves)):
+            target.add(source.among(rows))
         return one
 
     def columns(self, missing: float = np.nan) -> dict[str, np.ndarray]:

@@ -89,8 +89,8 @@ class Detector:
         self._found: deque[_Streak] = deque(maxlen=kept)
 
     def incidents(self) -> list[Incident]:
-        found = [replace(x.incident, length=x.length) for x in self._found if x.incident]
-        return sorted(found, key=lambda incident: incident.step)
+        incidents = [replace(x.incident, length=x.length) for x in self._found if x.incident]
+        return sorted(incidents, key=lambda incident: incident.step)
 
     def read(self, now: Reading, warn: bool) -> None:
         is_finite = math.isfinite(now.grad_norm)

@@ -70,6 +70,6 @@ def _write(labels: list[str], due: Array, step: Array, values: list[dict[str, Ar
     alike = (np.array_equal(x[1:], x[:-1], equal_nan=True) for x in jax.tree.leaves(values))
     runs = 1 if on_several and all(alike) else len(due)  # pmap keeps a copy for each device
     for run in np.flatnonzero(due[:runs]):
-        for label, found in zip(labels, values, strict=True):
-            line = {name: x[run] for name, x in found.items()} | ({"run": run} if runs > 1 else {})
+        for label, by_run in zip(labels, values, strict=True):
+            line = {name: x[run] for name, x in by_run.items()} | ({"run": run} if runs > 1 else {})
             log_line(jax.process_index(), int(step[run]), line, label)

@@ -23,7 +23,7 @@ from funclip._base.trees import PyTree
 from funclip._transforms.rules import window_percentile
 
 
-class Found(NamedTuple):
+class ClipperStates(NamedTuple):
     """A clipper in an optimizer's state."""
 
     state: ClipState
@@ -55,7 +55,7 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
     """
     if is_bridge(opt_state):
         return opt_state.metrics()
-    found: dict[str, Array] = {}
+    by_name: dict[str, Array] = {}
     for prefix, (state, guard, stale) in find_states(opt_state).items():
         values = state_metrics(state)
         if _is_sgd(opt_state if guard is None else guard.inner_state):
@@ -68,8 +68,8 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
             values["stale"] = stale.astype(jnp.float32)
             if guard is not None:
                 values["stepped"] *= 1 - values["stale"]
-        found |= {prefix + name: x for name, x in values.items()}
-    return found
+        by_name |= {prefix + name: x for name, x in values.items()}
+    return by_name
 
 
 def is_bridge(owner: object) -> bool:
@@ -150,18 +150,20 @@ def _update_metrics(guard: AnyGuardState) -> dict[str, Array]:
     return pair | {"update_ratio": update_ratio(**pair)}
 
 
-def find_states(opt_state: PyTree) -> dict[str, Found]:
+def find_states(opt_state: PyTree) -> dict[str, ClipperStates]:
     """Each clipper, by the prefix of its metrics."""
-    found = dict(_clippers(opt_state, (), None))
-    if not found:
+    by_path = dict(_clippers(opt_state, (), None))
+    if not by_path:
         raise ValueError(
             f"There is no funclip clipper in this {type(opt_state).__name__}. Pass the state of an "
             "optimizer that has one."
         )
-    return dict(zip(_prefixes(list(found)), found.values(), strict=True))
+    return dict(zip(_prefixes(list(by_path)), by_path.values(), strict=True))
 
 
-def _clippers(tree: PyTree, at: KeyPath, stale: Array | None) -> Iterator[tuple[KeyPath, Found]]:
+def _clippers(
+    tree: PyTree, at: KeyPath, stale: Array | None
+) -> Iterator[tuple[KeyPath, ClipperStates]]:
     """Walks down through the wrappers that may leave their inner state as it was."""
 
     def or_if(held: Array) -> Array:
@@ -171,7 +173,7 @@ def _clippers(tree: PyTree, at: KeyPath, stale: Array | None) -> Iterator[tuple[
     for below, node in states_of(kinds, tree).items():
         path, inner = (*at, *below), "inner_state"
         if isinstance(node, ClipState):
-            yield path, Found(node, None, stale)
+            yield path, ClipperStates(node, None, stale)
             continue
         if isinstance(node, optax.MultiStepsState):
             held, inner = node.mini_step != 0, "inner_opt_state"
@@ -180,7 +182,7 @@ def _clippers(tree: PyTree, at: KeyPath, stale: Array | None) -> Iterator[tuple[
         else:
             waits = node.micro_step != 0
             own = stale if node.grad_mean is None else or_if(waits)
-            yield (*path, GetAttrKey("clip_state")), Found(node.clip_state, node, own)
+            yield (*path, GetAttrKey("clip_state")), ClipperStates(node.clip_state, node, own)
             held = waits | (node.skip_state.skipped == 1)
         yield from _clippers(getattr(node, inner), (*path, GetAttrKey(inner)), or_if(held))
 

@@ -30,8 +30,8 @@ def plot_norms(history: History, ax: "Axes | None" = None, *, prefix: str = "") 
         raise ValueError(f"The history has no {prefix + 'grad_norm'!r}, only {list(columns)}.")
     ax = _axes(ax, height=3.5)
     for run in sorted(set(history._runs)):
-        found = _recorded(history.run(run).columns(missing=-1), prefix)
-        _curve(ax, found["step"], found[prefix + "grad_norm"], f"run {run}", f"C{run % 10}")
+        of_run = _recorded(history.run(run).columns(missing=-1), prefix)
+        _curve(ax, of_run["step"], of_run[prefix + "grad_norm"], f"run {run}", f"C{run % 10}")
     if not history._runs:
         _one_run(ax, _recorded(columns, prefix), prefix)
     ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
@@ -64,12 +64,12 @@ def _starts(ax: Any, steps: np.ndarray) -> np.ndarray:
 def _mark_incidents(ax: Any, incidents: list[Incident]) -> None:
     """A mark along the top where each began, and a line for as long as it lasted."""
     for kind, marker in _MARKERS.items():
-        if found := [x for x in incidents if x.kind == kind]:
-            starts, top = [x.step for x in found], [0.98] * len(found)
-            colors = [_BAD if x.run is None else f"C{x.run % 10}" for x in found]
+        if of_kind := [x for x in incidents if x.kind == kind]:
+            starts, top = [x.step for x in of_kind], [0.98] * len(of_kind)
+            colors = [_BAD if x.run is None else f"C{x.run % 10}" for x in of_kind]
             style = {"color": colors, "transform": ax.get_xaxis_transform(), "zorder": 3}
             ax.scatter(starts, top, marker=marker, gid=kind, **style)
-            ax.hlines(top, starts, [x.step + x.length - 1 for x in found], **style)
+            ax.hlines(top, starts, [x.step + x.length - 1 for x in of_kind], **style)
             for step in starts[:_CAPTIONS]:
                 ax.text(step, 1.01, kind, size=7, ha="center", transform=style["transform"])
 

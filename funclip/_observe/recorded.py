@@ -17,8 +17,8 @@ class Scan:
         self._detectors: dict[tuple[int | None, str], Detector] = {}
 
     def incidents(self) -> list[Incident]:
-        found = [x for detector in self._detectors.values() for x in detector.incidents()]
-        return sorted(found, key=lambda incident: incident.step)
+        incidents = [x for detector in self._detectors.values() for x in detector.incidents()]
+        return sorted(incidents, key=lambda incident: incident.step)
 
     def read(
         self,
@@ -34,15 +34,15 @@ class Scan:
             raise ValueError(f'The history has no "grad_norm", only {keys}. Record `metrics`.')
         for prefix in _prefixes(keys):
             own = [key.removeprefix(prefix) if key.startswith(prefix) else "" for key in keys]
-            theirs = [i for i, name in enumerate(names) if name.startswith(prefix)]
-            theirs = theirs or list(range(len(names)))
-            layers, by_row = [names[i] for i in theirs], norms[theirs].T.copy()
-            by_row[~has_norms[theirs].T] = 0
+            columns = [i for i, name in enumerate(names) if name.startswith(prefix)]
+            columns = columns or list(range(len(names)))
+            layers, by_row = [names[i] for i in columns], norms[columns].T.copy()
+            by_row[~has_norms[columns].T] = 0
             for row, (step, run) in enumerate(rows):
-                found = dict(compress(zip(own, values[:, row].tolist()), recorded[:, row]))  # noqa: B905
-                if "grad_norm" not in found or found.get("stale"):
+                of_row = dict(compress(zip(own, values[:, row].tolist()), recorded[:, row]))  # noqa: B905
+                if "grad_norm" not in of_row or of_row.get("stale"):
                     continue
-                now = _reading(step, found)
+                now = _reading(step, of_row)
                 if by_row[row].any():
                     now = now._replace(names=layers, norms=by_row[row])
                 if (run, prefix) not in self._detectors:
@@ -53,8 +53,10 @@ class Scan:
 
 def _prefixes(keys: list[str]) -> list[str]:
     """Of the clippers. A group's keys lie under those of its clipper."""
-    found = [key.removesuffix("grad_norm") for key in keys if f"/{key}".endswith("/grad_norm")]
-    return [x for x in found if not any(x != other and x.startswith(other) for other in found)]
+    prefixes = [key.removesuffix("grad_norm") for key in keys if f"/{key}".endswith("/grad_norm")]
+    return [
+        x for x in prefixes if not any(x != other and x.startswith(other) for other in prefixes)
+    ]
 
 
 def _reading(step: int, metrics: dict[str, float]) -> Reading:

@@ -14,17 +14,17 @@ def checked_mask(batch: PyTree, mask: Array | None) -> Array:
     """True for each example that counts."""
     leaves = jax.tree.leaves_with_path(batch)
     lengths = {leaf_name(path): getattr(x, "shape", ())[:1] for path, x in leaves}
-    if len(found := set(lengths.values())) > 1 or () in found:
+    if len(shapes := set(lengths.values())) > 1 or () in shapes:
         raise ValueError(
             "Each leaf of the batch must be an array with one entry an example, but their lengths "
             f"are { ({name: n[0] if n else None for name, n in lengths.items()}) }."
         )
-    if not found:
+    if not shapes:
         raise ValueError("The batch is empty: it has no arrays.")
     if mask is None:
         return jax.vmap(lambda _: jnp.array(True))(leaves[0][1])  # sharded as the batch is
-    if {(mask := jnp.asarray(mask)).shape} != found:
-        raise ValueError(f"mask must have the shape {found.pop()}, but has {mask.shape}.")
+    if {(mask := jnp.asarray(mask)).shape} != shapes:
+        raise ValueError(f"mask must have the shape {shapes.pop()}, but has {mask.shape}.")
     return mask != 0
 
 
@@ -69,8 +69,10 @@ def with_keys(batch: PyTree, key: Array | None, mask: Array, axes: tuple[Any, ..
 
 
 def varying_axes(tree: PyTree) -> tuple[Any, ...]:
-    found = {axis for x in jax.tree.leaves(tree) for axis in jax.typeof(x).manual_axis_type.varying}
-    return tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in found)
+    varying = {
+        axis for x in jax.tree.leaves(tree) for axis in jax.typeof(x).manual_axis_type.varying
+    }
+    return tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in varying)
 
 
 def varying(x: Array, axes: tuple[Any, ...]) -> Array:
@@ -80,8 +82,8 @@ def varying(x: Array, axes: tuple[Any, ...]) -> Array:
 def on_every_device(values: Array, axes: tuple[Any, ...]) -> Array:
     """From a value for each of this device's examples, to those of the whole batch."""
     if axes:
-        mine = jnp.arange(lax.axis_size(axes)) == lax.axis_index(axes)
-        return lax.psum(jnp.where(mine[:, None], values, 0), axes).ravel()
+        is_here = jnp.arange(lax.axis_size(axes)) == lax.axis_index(axes)
+        return lax.psum(jnp.where(is_here[:, None], values, 0), axes).ravel()
     sharding = jax.typeof(values).sharding
     whole = sharding.update(spec=jax.sharding.PartitionSpec())
     return jax.sharding.reshard(values, whole) if any(sharding.spec) else values

@@ -71,8 +71,8 @@ def _clipped_sum(
 
     norms, bounds, doubtful = others, others, jnp.zeros_like(mask)
     if summed:
-        found = [x.squared_norms() for x in summed.values()]
-        squares, gross = (reduce(jnp.add, terms) for terms in zip(*found, strict=True))
+        by_leaf = [x.squared_norms() for x in summed.values()]
+        squares, gross = (reduce(jnp.add, terms) for terms in zip(*by_leaf, strict=True))
         squares += others**2
         doubtful = mask & ~is_sound(squares, gross, dtype)
         norms, sums = _settle(summed, doubtful, others, jnp.sqrt(squares), weights)

@@ -120,8 +120,8 @@ class ClippedGrad:
             examples = with_keys(batch, key, checked_mask(batch, None), ())
             return each_gradient(self._settings, call, examples, jnp.ones(()))[1]
 
-        found = zip(call.weights.names, jax.eval_shape(forms, batch), strict=True)
-        return {name: form.reason for name, form in found if isinstance(form, Dense)}
+        named = zip(call.weights.names, jax.eval_shape(forms, batch), strict=True)
+        return {name: form.reason for name, form in named if isinstance(form, Dense)}
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))

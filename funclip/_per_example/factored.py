@@ -104,8 +104,8 @@ class Factored:
         """
         squares, gross = [], []
         lost = tiniest_square(self.dtype)  # what underflow may have taken from a product
-        for (i, ours), (j, theirs) in combinations_with_replacement(enumerate(self.pairs), 2):
-            left, right = (_gram(x, y, self.dtype) for x, y in zip(ours, theirs, strict=True))
+        for (i, one), (j, other) in combinations_with_replacement(enumerate(self.pairs), 2):
+            left, right = (_gram(x, y, self.dtype) for x, y in zip(one, other, strict=True))
             products = left * right * (1 if i == j else 2)
             squares.append(products.sum((0, 2, 3)))
             gross.append((abs(products) + lost * (abs(left) + abs(right))).sum((0, 2, 3)))

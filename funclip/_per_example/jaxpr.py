@@ -59,9 +59,9 @@ def _evaluate(program: Any, inputs: Sequence[Any], given: Sequence[Form]) -> tup
 
     for equation in jaxpr.eqns:
         operands = [read(values, var) for var in equation.invars], list(map(form, equation.invars))
-        made, found = _CALLS.get(equation.primitive.name, _primitive)(equation, *operands)
+        made, new_forms = _CALLS.get(equation.primitive.name, _primitive)(equation, *operands)
         values.update(zip(equation.outvars, made, strict=True))
-        forms.update(zip(equation.outvars, found, strict=True))
+        forms.update(zip(equation.outvars, new_forms, strict=True))
     return [read(values, var) for var in jaxpr.outvars], list(map(form, jaxpr.outvars))
 
 
@@ -87,11 +87,13 @@ def _scan(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, lis
     def body(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
         sums = [Sum(carries=(i,)) for i in range(carried)]
         given: list[Form] = [*[_GIVEN] * first, *sums, *[_GIVEN] * len(x)]
-        values, found = _evaluate(params["jaxpr"], [*constants, *carry, *x], given)
-        return values[:carried], (values[carried:], found)
+        values, body_forms = _evaluate(params["jaxpr"], [*constants, *carry, *x], given)
+        return values[:carried], (values[carried:], body_forms)
 
     with equation.ctx.manager:
-        carry, (ys, found) = lax.scan(body, start, xs, length, params["reverse"], params["unroll"])
+        carry, (ys, body_forms) = lax.scan(
+            body, start, xs, length, params["reverse"], params["unroll"]
+        )
 
     def result(i: int, form: Form) -> Form:
         if isinstance(form, Dense):
@@ -101,7 +103,7 @@ def _scan(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, lis
         stacked = Sum(tuple(x.stacked(None if i < carried else length) for x in form.terms))
         return _added(forms[first + i], stacked) if i < carried else stacked
 
-    return [*carry, *ys], [result(i, form) for i, form in enumerate(found)]
+    return [*carry, *ys], [result(i, form) for i, form in enumerate(body_forms)]
 
 
 def _primitive(equation: Any, inputs: list[Any], forms: list[Form]) -> tuple[Any, list[Form]]:
@@ -151,9 +153,9 @@ def _dot_of_terms(
     for i, (x, form) in enumerate(zip(inputs, forms, strict=True)):
         terms = form.terms if isinstance(form, Sum) and not form.carries and not batch[0] else ()
         if terms and 2 * sum(term.stored for term in terms) <= x.size:
-            theirs = inputs[1 - i], summed[1 - i]
+            other = inputs[1 - i], summed[1 - i]
             try:
-                return tuple(term.dot(x.shape, summed[i], *theirs, first=i == 0) for term in terms)
+                return tuple(term.dot(x.shape, summed[i], *other, first=i == 0) for term in terms)
             except Unfactorable:
                 continue
     return ()

@@ -118,21 +118,24 @@ class Term:
         return replace(self, right=replace(self.right, array=scaled))
 
     def dot(
-        self, shape: Sequence[int], dims: Labels, other: Array, theirs: Labels, first: bool
+        self, shape: Sequence[int], dims: Labels, other: Array, other_dims: Labels, first: bool
     ) -> Self:
-        """Contract `dims` with `theirs` of an array, within one factor. The term may be `first`."""
-        term, ours = self.by_dim(shape)
-        summed = [label for dim in dims for label, _ in ours[dim]]
+        """Contract `dims` with those of an array, within one factor. The term may be `first`."""
+        term, own_axes = self.by_dim(shape)
+        summed = [label for dim in dims for label, _ in own_axes[dim]]
         sides = [x for x in (term.left, term.right) if any(map(x.has, summed))]
         if len(sides) != 1 or (side := sides[0]).one_hot is not None:
             raise Unfactorable
         free = list(zip(term.new_labels(other.ndim), other.shape, strict=True))
-        by_dim = [ours[dims[theirs.index(d)]] if d in theirs else [x] for d, x in enumerate(free)]
+        by_dim = [
+            own_axes[dims[other_dims.index(d)]] if d in other_dims else [x]
+            for d, x in enumerate(free)
+        ]
         labels, sizes = zip(*(axis for dim in by_dim for axis in dim), strict=True)
         result = tuple(label for label in (*side.labels, *labels) if label not in summed)
         other = other.reshape(sizes).astype(side.array.dtype)
         product = Operand(jnp.einsum(side.array, side.labels, other, labels, result), result)
-        added = [axis for dim, axis in enumerate(free) if dim not in theirs]
+        added = [axis for dim, axis in enumerate(free) if dim not in other_dims]
         rest = [axis for axis in term.axes if axis[0] not in summed]
         axes = (*rest, *added) if first else (*added, *rest)
         left, right = (product if x is side else x for x in (term.left, term.right))

@@ -88,15 +88,15 @@ def _norms(
         if x.size:
             alike[Placement(place.placement.shards, place.placement.copies)].append(i)
     ranges = part_ranges([place.layers for place in places])
-    found: list[Array] = []
+    combined: list[Array] = []
     sources = np.full(sum(map(len, ranges)), -1, np.int32)  # empty leaves take the last entry
     for placement, indices in alike.items():
         layers = [places[i].layers for i in indices]
         owners, local = measure([leaves[i] for i in indices], layers, order, dtype)
         parts = [part for n in owners for part in ranges[indices[n]]]
-        sources[parts] = sum(map(len, found)) + np.arange(len(parts))
-        found.append(placement.combine(local, order))
-    norms = jnp.concatenate([*found, jnp.full(1, ABSENT, dtype)])[sources]
+        sources[parts] = sum(map(len, combined)) + np.arange(len(parts))
+        combined.append(placement.combine(local, order))
+    norms = jnp.concatenate([*combined, jnp.full(1, ABSENT, dtype)])[sources]
     by_part = [place for place, parts in zip(places, ranges, strict=True) for _ in parts]
     members = {label: [n for n, x in enumerate(by_part) if x.group == label] for label in groups}
     return summarize(norms, np.array([bool(x.placement.shards) for x in by_part]), order, members)
@@ -143,8 +143,8 @@ def _norms_jvp(
                 norms.replicated, [i for i in indices if not places[i].placement.shards]
             ),
             groups={
-                label: of_all(theirs, [i for i in indices if places[i].group == label])
-                for label, theirs in norms.groups.items()
+                label: of_all(of_group, [i for i in indices if places[i].group == label])
+                for label, of_group in norms.groups.items()
             },
         )
 

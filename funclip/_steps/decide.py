@@ -113,9 +113,9 @@ def _limit(
     """The factors, and the state as it will be if the step is taken."""
     order, bounded = policy.order, policy.grouping.group_norms(norms)
     factor, fired, groups, states = Factor(*jnp.ones(2, bounded.dtype)), jnp.array(False), {}, {}
-    for label, theirs in policy.groups.items():
+    for label, group_policy in policy.groups.items():
         groups[label], states[label] = _limit(
-            theirs, norms.groups[label], groups_of(old)[label], extra, unscale
+            group_policy, norms.groups[label], groups_of(old)[label], extra, unscale
         )
         fired |= groups[label].fired
     if groups:

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         cls, leaves: Leaves, shard_specs: PyTree, layer_axes: PyTree = None, strict: bool = True
     ) -> Self:
         """`init` is not `strict`: it may run outside the `shard_map` that the specs are for."""
-        layer_axes = evaluated("layer_axes", layer_axes, leaves, lambda found: found is None)
+        layer_axes = evaluated("layer_axes", layer_axes, leaves, lambda axes: axes is None)
         spec_of = by_prefix("shard_specs", shard_specs)
         axes_of, places = by_prefix("layer_axes", layer_axes, leaves.tree), []
         for path, x in zip(leaves.paths, leaves.values, strict=True):

@@ -38,8 +38,8 @@ def measure(
             norms.append(_row_norms(rows, order, dtype)[: len(indices)])
         for run in runs:
             cut, may_slice = layers[run[0]], _on_one_cpu(leaves[run[0]])
-            found = array_norms(arrays(run), order, dtype, may_slice, sole_reader, cut)
-            norms += [cut.as_parts(x, ABSENT) for x in found] if cut.dims else [found]
+            of_run = array_norms(arrays(run), order, dtype, may_slice, sole_reader, cut)
+            norms += [cut.as_parts(x, ABSENT) for x in of_run] if cut.dims else [of_run]
         return jnp.concatenate(norms)
 
     def in_float64() -> Array:
@@ -153,8 +153,8 @@ def _map_chunks(norms: Callable[[list[Array]], Array], arrays: list[Array]) -> A
         bits = lax.dynamic_slice_in_dim(flat.view(jnp.uint16), i * _CHUNK, _CHUNK)
         return bits.view(jnp.bfloat16)
 
-    found = lax.map(lambda i: norms([chunk(flat, i) for flat in flats]), jnp.arange(count))
-    return jnp.vstack([found, norms([flat[-rest:] for flat in flats])]) if rest else found
+    by_chunk = lax.map(lambda i: norms([chunk(flat, i) for flat in flats]), jnp.arange(count))
+    return jnp.vstack([by_chunk, norms([flat[-rest:] for flat in flats])]) if rest else by_chunk
 
 
 def _apart(norms: Callable[[], Array]) -> Array:

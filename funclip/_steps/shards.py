@@ -77,5 +77,5 @@ def _across(axis: Hashable, reduce: Callable[[Array], Array], norms: Array) -> A
 
 def _gather(axis: Hashable, x: Array) -> Array:
     # Unlike all_gather's, psum's result is known to be the same on every device.
-    mine = jnp.arange(lax.axis_size(axis), dtype=jnp.int32) == lax.axis_index(axis)
-    return lax.psum(jnp.where(mine.reshape(-1, *[1] * x.ndim), x[None], 0), axis)
+    is_here = jnp.arange(lax.axis_size(axis), dtype=jnp.int32) == lax.axis_index(axis)
+    return lax.psum(jnp.where(is_here.reshape(-1, *[1] * x.ndim), x[None], 0), axis)

@@ -148,16 +148,16 @@ def _check_fits(policy: Policy, norms: Norms, state: ClipState) -> None:
         raise ValueError(
             f"The state has the groups {sorted(groups)}, not {sorted(policy.groups)}. {MIGRATE}"
         )
-    for label, theirs in policy.groups.items():
-        _check_fits(theirs, norms.groups[label], groups[label])
+    for label, group_policy in policy.groups.items():
+        _check_fits(group_policy, norms.groups[label], groups[label])
     pairs = [(x, norms.parts) for x in jax.tree.leaves(state.leaf_grad_norms)]
     if policy.grouping.tells_parts_apart:
         wanted = jax.eval_shape(policy.rule.init, norms.parts)
         pairs += zip(jax.tree.leaves(state.rule_state), jax.tree.leaves(wanted), strict=False)
-    for found, like in pairs:
-        if like.shape[-1:] == norms.parts.shape and jnp.shape(found)[-1:] != like.shape[-1:]:
+    for kept, like in pairs:
+        if like.shape[-1:] == norms.parts.shape and jnp.shape(kept)[-1:] != like.shape[-1:]:
             raise ValueError(
                 f"The gradients have {norms.parts.size} leaves, but the state was made for "
-                f"{(1, *jnp.shape(found))[-1]}. Call init on a tree like theirs, with the same "
+                f"{(1, *jnp.shape(kept))[-1]}. Call init on a tree like theirs, with the same "
                 "layer_axes."
             )

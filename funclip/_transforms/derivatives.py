@@ -44,8 +44,8 @@ def with_skip_safe_derivative(
 
         def by_moving(*values: Array) -> list[Array]:
             moved = dict(zip(moving, values, strict=True))
-            found = evaluate([moved.get(i, x) for i, x in enumerate(constants)])
-            return [found[i] for i in floats]
+            results = evaluate([moved.get(i, x) for i, x in enumerate(constants)])
+            return [results[i] for i in floats]
 
         def taken() -> list[Array]:
             at, along = ([xs[i] for i in moving] for xs in (constants, changes))
@@ -57,9 +57,9 @@ def with_skip_safe_derivative(
             zeros = {i: jnp.zeros_like(outputs[i]) for i in floats}
             return [x + kept[i].astype(x.dtype) if i in kept else x for i, x in zeros.items()]
 
-        found = dict(zip(floats, jax.lax.cond(outputs[0], taken, skipped), strict=True))
+        slopes = dict(zip(floats, jax.lax.cond(outputs[0], taken, skipped), strict=True))
         return outputs, [
-            found[i] if i in found else np.zeros(jnp.shape(x), jax.dtypes.float0)
+            slopes[i] if i in slopes else np.zeros(jnp.shape(x), jax.dtypes.float0)
             for i, x in enumerate(outputs)
         ]
 

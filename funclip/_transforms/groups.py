@@ -63,8 +63,8 @@ def clip_by_group(
     members = _recipes(clippers)
     orders = {label: recipe.policy.order for label, recipe in members.items()}
     if len(set(orders.values())) > 1:
-        found = {label: order.p for label, order in orders.items()}
-        raise ValueError(f"The groups share one norm, so they need one norm_type, not {found}.")
+        by_label = {label: order.p for label, order in orders.items()}
+        raise ValueError(f"The groups share one norm, so they need one norm_type, not {by_label}.")
     policy = Policy(
         OneGroup(),
         as_rule("", np.inf),
@@ -118,8 +118,8 @@ class GroupRecipe(Recipe):
             indices = [i for i, group in enumerate(groups) if group == label]
             specs = self.shard_specs if member.shard_specs is None else member.shard_specs
             axes = self.layer_axes if member.layer_axes is None else member.layer_axes
-            found = Layout.of(leaves.only(indices), specs, axes, strict=of_gradients).places
-            places |= {i: x._replace(group=label) for i, x in zip(indices, found, strict=True)}
+            of_group = Layout.of(leaves.only(indices), specs, axes, strict=of_gradients).places
+            places |= {i: x._replace(group=label) for i, x in zip(indices, of_group, strict=True)}
         if leaves.paths and not places:
             raise ValueError("The labels set every leaf aside, so nothing would be clipped.")
         return Layout(leaves.only(sorted(places)), tuple(places[i] for i in sorted(places)))
@@ -129,11 +129,11 @@ class GroupRecipe(Recipe):
     ) -> ClipState:
         states = {}
         for label, member in self.members.items():
-            theirs = [name for name, group in zip(names, groups, strict=True) if group == label]
-            plain = Recipe(member.policy).init_parts(theirs, (), dtype)
+            its_names = [name for name, group in zip(names, groups, strict=True) if group == label]
+            plain = Recipe(member.policy).init_parts(its_names, (), dtype)
             by_part = member.policy.grouping.tells_parts_apart and plain.rule_state
             if any(map(jnp.ndim, jax.tree.leaves(by_part))):  # ids say whose a history is
-                plain = plain._replace(leaf_ids=jnp.asarray(leaf_ids(theirs or [""])))
+                plain = plain._replace(leaf_ids=jnp.asarray(leaf_ids(its_names or [""])))
             states[label] = plain
         return super().init_parts(names, groups, dtype)._replace(rule_state=GroupStates(states))
 
@@ -147,11 +147,11 @@ class GroupRecipe(Recipe):
     ) -> tuple[list[Array], Array, State]:
         values, states, fired = {}, {}, clipping.fired
         for label, member in self.members.items():
-            theirs = state._replace(clip_state=groups_of(state.clip_state)[label])
-            values[label], changed, theirs = member.apply(
-                layout.only(label), clipping.groups[label], theirs, params, extra
+            of_group = state._replace(clip_state=groups_of(state.clip_state)[label])
+            values[label], changed, of_group = member.apply(
+                layout.only(label), clipping.groups[label], of_group, params, extra
             )
-            states[label], fired = theirs.clip_state, fired | changed
+            states[label], fired = of_group.clip_state, fired | changed
         if not self.policy.bounds_norm:
             state = record_groups(self.policy.order, state, states, fired)
         return layout.merged(values), fired, state

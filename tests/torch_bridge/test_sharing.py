@@ -4,7 +4,6 @@ import optax
 import pytest
 import torch
 from catalog import CLIPPERS, make
-from funclip.bridge._grads.views import overlapping
 from hypothesis import given
 from hypothesis import strategies as st
 from oracles import assert_close, true_norm
@@ -12,6 +11,7 @@ from tensors import grads_of, holding
 
 import funclip
 from funclip import bridge
+from funclip.bridge._grads.views import overlapping
 
 pytestmark = pytest.mark.usefixtures("cpu_route")
 SHARED = {
