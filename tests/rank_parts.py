@@ -159,3 +159,43 @@ def examples_are_clipped_under_ddp():
     for given in (lambda: sharded, lambda: sharded.parameters()):
         with pytest.raises(ValueError, match="FSDP"):
             bridge.clipped_backward(sharded(batch(0)).sum(1), given(), 1.0)
+
+
+def an_overflow_that_only_one_rank_s_scaler_saw_stops_all():
+    def clamp(optimizer, shard):
+        shard.grad.clamp_(-1, 1)
+
+    def clip_early(optimizer, shard):
+        optimizer.clip_grad_norm_()
+
+    for after_unscaling in (clamp, clip_early):
+        shard, replica = holding(None, None)
+        inner, scaler = torch.optim.SGD([shard, replica], 1.0), torch.amp.GradScaler("cpu", 8.0)
+        optimizer = bridge.GradientClippingOptimizer(
+            inner, "norm", 1.0, param_to_pgs={shard: [dist.group.WORLD]}, skip_nonfinite=False
+        )
+        scaler.scale(shard.sum() * mine(1, 1e38) + replica.sum()).backward()
+        scaler.unscale_(optimizer)
+        after_unscaling(optimizer, shard)
+        scaler.step(optimizer)
+        scaler.update()
+        assert (scaler.get_scale(), shard.tolist(), replica.tolist()) == (4, [1, 1], [1, 1])
+
+
+def a_shard_that_is_replaced_must_be_listed_again():
+    old, new = holding(mine([3.0], [4.0]), mine([6.0], [8.0]))
+    inner, groups = torch.optim.SGD([old]), {old: [dist.group.WORLD]}
+    optimizer = bridge.stabilize(inner, param_to_pgs=groups)
+    optimizer.step()
+    inner.param_groups[0]["params"] = [new]
+    with pytest.raises(ValueError, match="was replaced"):
+        optimizer.step()
+    groups[new] = [dist.group.WORLD]
+    optimizer.step()
+    assert optimizer.last_total_grad_norm == 10
+
+
+def groups_of_the_same_ranks_may_be_listed_in_any_order():
+    params = holding(mine([1.0], [2.0]), mine([2.0], [4.0]))
+    pairs = [(p, [dist.new_group()]) for p in params]
+    assert bridge.clip_grad_norm_(params, 9, param_to_pgs=dict(mine(pairs, pairs[::-1]))) == 5

@@ -12,7 +12,7 @@ SCALER_ATTRIBUTES = "grad_scale", "found_inf"  # it sets them on an optimizer fo
 
 class Scaling(NamedTuple):
     scale: Tensor | None = None  # if it is still in the gradients
-    found_inf: Tensor | None = None  # among this rank's gradients
+    found_inf: Tensor | None = None  # the scaler's own finding, or 0
 
     @property
     def has_scaler(self) -> bool:
@@ -56,11 +56,11 @@ def current_scaling(wrapper: Any, inner: list[Any]) -> Scaling:
     return Scaling(scale, torch.as_tensor(found_inf))  # a plain 0 if there are no gradients
 
 
-def tell_scaler(norm: Tensor) -> None:
-    """Make it back off if the norm overflowed. By itself it sees only this rank's gradients."""
+def make_scaler_back_off_if(overflowed: Tensor) -> None:
+    """Its `update` adds up what it found on each device, so this poses as one more."""
     if call := _scaler_call():
         state = call["self"]._per_optimizer_states[id(call["optimizer"])]
-        state["found_inf_per_device"]["norm"] = norm.isfinite().logical_not().float()
+        state["found_inf_per_device"]["other ranks"] = overflowed.float()
 
 
 def is_stepped_on_overflow(optimizer: object) -> bool:

@@ -117,15 +117,16 @@ class DistributedGradients(Gradients):
         return _across_stages(norms, is_sharded, sizes, pipeline)
 
     def exchange(self, value: T) -> dict[int, T]:
-        groups = [group for mesh in self.meshes for group in mesh.groups.values()]
-        groups += [group for shards in self.plain for group in shards]
-        if self.groups.pipeline is not None:
-            groups.append(self.groups.pipeline)
         by_rank = {dist.get_rank(): value}
-        for group in groups:
+        for group in self._every_group():
             gathered = gather_objects(by_rank, group)
             by_rank = {rank: x for known in gathered for rank, x in known.items()}
         return by_rank
+
+    def largest(self, value: Tensor) -> Tensor:
+        for group in self._every_group():
+            value = all_gather(value.float().reshape(1), group).amax()
+        return value
 
     def unscale_(self, factor: Factor[Vector]) -> None:
         self.scale_(factor)
@@ -174,6 +175,11 @@ class DistributedGradients(Gradients):
         parts = (self._upload(_parts(slots + self.plain[()], stacks)),)
         norms = torch.full_like(local, ABSENT).index_put(parts, norms)
         return norms, torch.zeros_like(local, dtype=torch.bool).index_put(parts, is_sharded)
+
+    def _every_group(self) -> list["dist.ProcessGroup"]:
+        groups = [group for mesh in self.meshes for group in mesh.groups.values()]
+        groups += [group for shards in self.plain for group in shards]
+        return groups if self.groups.pipeline is None else [*groups, self.groups.pipeline]
 
     def _upload(self, values: np.ndarray | list[bool]) -> Tensor:
         return upload(np.asarray(values), self.norms_device)

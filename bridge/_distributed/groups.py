@@ -1,6 +1,6 @@
 """The process groups that the caller names: who shares each parameter, and the pipeline."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -38,10 +38,7 @@ class Groups:
             _check_group("pipeline_group", pipeline_group)
         self.pipeline = pipeline_group
         # Ranks may list their parameters in different orders, yet must meet in the same one.
-        self.shards = sorted(
-            listed,
-            key=lambda s: (len(s), dist.get_process_group_ranks(s[0]) if len(s) == 1 else []),
-        )
+        self.shards = sorted(listed, key=_meeting_order)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.are_given:
@@ -51,6 +48,17 @@ class Groups:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Groups":
         """The copies of the parameters are split over the same groups."""
         return Groups({deepcopy(p, memo): x for p, x in self._mapping.items()}, self.pipeline)
+
+    def following(self, old_ids: Sequence[int], parameters: Iterable[Tensor]) -> "Groups":
+        """For parameters that have changed. One that replaces a shard must not pass for a copy."""
+        groups, new_ids = Groups(self._mapping, self.pipeline), set(map(id, parameters))
+        has_lost_a_shard = any(self.shards_of.get(i) for i in set(old_ids) - new_ids)
+        if has_lost_a_shard and new_ids - set(old_ids) - groups.shards_of.keys():
+            raise ValueError(
+                "A parameter that param_to_pgs lists was replaced by one that it doesn't. Add the "
+                "new parameters to that dict, with no group for those that are copies."
+            )
+        return groups
 
     @property
     def are_given(self) -> bool:
@@ -64,9 +72,16 @@ class Groups:
         return NO_GROUPS if unused else Groups(param_to_pgs, pipeline_group)
 
 
-NO_GROUPS = Groups()
+def _meeting_order(shards: Shards) -> tuple[int, list[int], str]:
+    """Entries with several groups tie, and so keep their order: no rank can tell the others'."""
+    if len(shards) > 1:
+        return len(shards), [], ""
+    return 1, dist.get_process_group_ranks(shards[0]), shards[0].group_name
 
 
 def _check_group(name: str, group: object) -> None:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{name} needs process groups that include this rank, got {group!r}.")
+
+
+NO_GROUPS = Groups()

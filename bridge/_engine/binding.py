@@ -119,14 +119,14 @@ class Binding:
     def agree(self, parameters: list[Tensor]) -> Agreement:
         """The first time, all ranks must call this together."""
         if not self.is_agreed:
-            peers = self._peers(parameters)
+            peers = self.peers(parameters)
             self.agreement = agree(peers, self.groups, self.agreement, self.policy)
             self.is_agreed, self.part_names = True, self.name_parts(self.names)
         return self.agreement
 
-    def exchange(self, parameters: list[Tensor], value: T) -> list[T]:
-        """The value of each rank that shares these parameters. All must call this together."""
-        return list(self._peers(parameters).exchange(value).values())
+    def peers(self, parameters: list[Tensor]) -> Gradients:
+        """For asking the ranks that share these parameters, which needs no gradient."""
+        return collect(parameters, self.groups, [None] * len(parameters))
 
     def collect(
         self, parameters: list[Tensor], float64: bool, label: str | None = None
@@ -151,6 +151,3 @@ class Binding:
         if self.groups.pipeline is None:
             return list(self.parts.labels_by_name(names))
         return [f"{i}/{name}" for i, stage in enumerate(self.agreement.stages) for name in stage]
-
-    def _peers(self, parameters: list[Tensor]) -> Gradients:
-        return collect(parameters, self.groups, [None] * len(parameters))

@@ -38,8 +38,8 @@ class Result(NamedTuple):
     """Of one call of `Engine.clip`."""
 
     norm: Tensor  # unscaled, and before clipping
-    should_step: bool = True
-    # What fused optimizers must heed in that step, since it was left to them.
+    should_step: bool = True  # whether to call `step`; with `found_inf`, that may still skip
+    # What fused optimizers must heed in that call, since it was left to them.
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
 
@@ -121,9 +121,10 @@ class Engine:
         # Measure and combine, and then decide.
         inputs = self._measure(parameters, gradients, scaling, loss)
         answer, core = binding.decider(inputs, state.core, gradients)
+        # To skip, the host must wait for the verdict, unless a fused step can take it unread.
         may_skip = self._may_skip(scaling)
-        fused_skips = may_skip and fused is not None and fused.can_skip()
-        verdict = self._read_if_needed(answer, gradients, host_skips=may_skip and not fused_skips)
+        host_skips = may_skip and not (fused is not None and fused.can_skip())
+        verdict = self._read_if_needed(answer, gradients, host_skips)
         is_skipped = verdict is not None and bool(verdict.skipped)
         state = state._replace(
             core=core,
@@ -148,7 +149,7 @@ class Engine:
         self._report(answer, verdict, inputs.norms, scaling, step)
         if stall is not None:
             raise stall
-        found_inf = answer.unread("skipped").float() if fused_skips and verdict is None else None
+        found_inf = answer.unread("skipped").float() if may_skip and verdict is None else None
         return Result(answer.norm(gradients), not is_skipped, grad_scale, found_inf)
 
     def parameters(self) -> list[Tensor]:
@@ -168,7 +169,14 @@ class Engine:
     def on_any_rank(self, holds: bool) -> bool:
         """All ranks must ask together."""
         parameters = self.parameters()
-        return any(self.binding.exchange(parameters, holds))
+        return any(self.binding.peers(parameters).exchange(holds).values())
+
+    def share_overflow(self, scaling: Scaling) -> Scaling:
+        """A scaler has seen only this rank's gradients. All ranks must call this together."""
+        if scaling.found_inf is None:
+            return scaling
+        parameters = self.parameters()
+        return scaling._replace(found_inf=self.binding.peers(parameters).largest(scaling.found_inf))
 
     def metrics(self) -> dict[str, Tensor]:
         metrics = self.state.metrics(self.binding.general is not None, self.options.has_optimizer)
@@ -379,7 +387,7 @@ class Engine:
         old, is_as_many = self.binding, len(named) == len(self.binding.names)
         if not is_as_many:
             self.check_can_grow()
-        new = Binding(named, self.options, old.groups)
+        new = Binding(named, self.options, old.groups.following(old.ids, named.values()))
         initial = new.initial_state(list(named.values()))
         renamed = new_names(self._held, named) if is_as_many else []
         if is_as_many and new.general is None:

@@ -123,6 +123,10 @@ class Gradients:
         """The value of each rank that shares these parameters."""
         return {0: value}
 
+    def largest(self, value: Tensor) -> Tensor:
+        """The largest of those ranks' values. Unlike `exchange`, this doesn't wait for a device."""
+        return value
+
     def scale_(self, factor: Factor[Vector], foreach: bool | None = None) -> None:
         """Multiply by a factor, which has one entry, or one for each part."""
         for by in passes(factor):

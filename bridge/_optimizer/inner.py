@@ -79,7 +79,7 @@ class Snapshot:
         self._live_state.update(self._state)
 
 
-class InnerStep:
+class InnerOptimizers:
     """Steps the inner optimizers. One that isn't torch's own is watched through its first step."""
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
@@ -88,7 +88,7 @@ class InnerStep:
         # Whether it moves the weights before its last pass, so that a skip must put them back.
         self._moves_early = isinstance(optimizers[0], torch.optim.LBFGS)
 
-    def __call__(
+    def step_if(
         self, clip: Callable[[Any], bool], closure: Closure | None, arguments: Arguments
     ) -> tuple[Any, bool]:
         """What `step` should return, and whether it was taken.

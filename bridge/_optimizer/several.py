@@ -11,7 +11,7 @@ from funclip.bridge._optimizer.stand_in import check_wrappable
 
 
 class Several:
-    """Optimizers that step together. They save as one whose groups are its_groups in order."""
+    """Optimizers that step together. They save as one whose groups are theirs in order."""
 
     def __init__(self, optimizers: Sequence[Any]) -> None:
         self.optimizers = list(optimizers)

@@ -20,7 +20,7 @@ from funclip.bridge._compat.torch_amp import (
     UnscalesItself,
     current_scaling,
     is_stepped_on_overflow,
-    tell_scaler,
+    make_scaler_back_off_if,
 )
 from funclip.bridge._compat.torchrec import is_keyed
 from funclip.bridge._compat.trainers import (
@@ -36,9 +36,10 @@ from funclip.bridge._engine.fused import Fused
 from funclip.bridge._engine.options import MAX_SKIPS, Options, Skipping, stabilizing_clipper
 from funclip.bridge._engine.state import EngineState
 from funclip.bridge._functional import clip_grad_value_
+from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.gradients import Gradients, plain
 from funclip.bridge._optimizer import carrier
-from funclip.bridge._optimizer.inner import InnerStep
+from funclip.bridge._optimizer.inner import InnerOptimizers
 from funclip.bridge._optimizer.settings import (
     GradientClipping,
     as_mode,
@@ -146,7 +147,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             incidents=incidents,
         )
         self._engine = Engine(inner, options, Groups(param_to_pgs, pipeline_group), model)
-        self._inner_step, self._fused = InnerStep(self._optimizers), Fused(self._optimizers)
+        self._inner, self._fused = InnerOptimizers(self._optimizers), Fused(self._optimizers)
         self._last_norm: Tensor | None = None
         self._loss_scale: Tensor | None = None
         self._clipped_early: _ClippedEarly | None = None
@@ -217,7 +218,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
 
         state_before: EngineState | None = None
 
-        def clip(loss: Any) -> bool:
+        def clip_and_judge(loss: Any) -> bool:
             # An optimizer may call its closure several times, yet takes one step.
             nonlocal state_before
             if state_before is not None:
@@ -225,10 +226,10 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             elif closure is not None:
                 engine.parameters()  # the state moves if the closure has replaced any
                 state_before = engine.state
-            return self._clip(loss if value is None else value)
+            return self._clip_and_judge(loss if value is None else value)
 
         try:
-            result, has_stepped = self._inner_step(clip, closure, (args, kwargs))
+            result, has_stepped = self._inner.step_if(clip_and_judge, closure, (args, kwargs))
             self._fused.release()  # not in a `finally`, which Ctrl-C could interrupt in its turn
         except BaseException:
             self._fused.release()
@@ -243,31 +244,40 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         super().add_param_group(param_group)
 
     @torch.compiler.disable
-    def _clip(self, loss: Any) -> bool:
+    def _clip_and_judge(self, loss: Any) -> bool:
         """Whether to go on with the step."""
-        scaling = current_scaling(self, self._optimizers)
+        scaling = self._engine.share_overflow(current_scaling(self, self._optimizers))
         early, self._clipped_early = self._clipped_early, None
         if early is None or self._have_changed_since(early):
-            should_step = self._clip_now(loss, scaling)
+            should_step = self._run_engine(loss, scaling)
         elif scaling.scale is not None:
             raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
-        else:
-            should_step = early.should_step and not scaling.found_inf
+        else:  # it was judged before any scaler showed itself
+            should_step = early.should_step and not self._has_overflowed(scaling)
         self._engine.look_for_incidents(scaling)
 
-        if scaling.has_scaler and self._last_norm is not None:
-            tell_scaler(self._last_norm)
-            overflowed = not should_step and (scaling.found_inf or not self._last_norm.isfinite())
-            if overflowed and not all(map(is_stepped_on_overflow, self._optimizers)):
+        if (overflowed := self._has_overflowed(scaling)) is not None:
+            make_scaler_back_off_if(overflowed)
+            bare_ones_would_step = all(map(is_stepped_on_overflow, self._optimizers))
+            if not should_step and overflowed and not bare_ones_would_step:
                 tell_accelerate_of_overflow()
         return should_step
 
-    def _clip_now(self, loss: Any, scaling: Scaling) -> bool:
+    def _has_overflowed(self, scaling: Scaling) -> Tensor | None:
+        """The same on all ranks. None without a scaler."""
+        if scaling.found_inf is None or self._last_norm is None:
+            return None
+        return (
+            upload(scaling.found_inf, self._last_norm.device) != 0
+        ) | ~self._last_norm.isfinite()
+
+    def _run_engine(self, loss: Any, scaling: Scaling) -> bool:
         engine, self._last_norm = self._engine, None
         parameters = engine.parameters()
         if all(p.is_meta for p in parameters):
             return True
-        reports_norm = engine.binding.agree(parameters).reports_norm or scaling.has_scaler
+        agreement = engine.binding.agree(parameters)  # a collective, on the first step
+        reports_norm = agreement.reports_norm or scaling.has_scaler
         if not reports_norm and engine.options.skipping.skip_rule is None:
             if self._mode is GradientClipping.VALUE:
                 clip_grad_value_(parameters, self._max_gradient)

@@ -7,19 +7,17 @@ import numpy as np
 from jax.tree_util import GetAttrKey
 
 from funclip._base.states import (
+    HISTORIES,
     AdaGCState,
     ClipState,
     LossState,
     NormWindow,
-    ScheduleState,
     SkipState,
-    ZClipState,
     groups_of,
     states_of,
 )
 from funclip._base.trees import PyTree, is_float, leaf_name
 
-_HISTORIES = AdaGCState, NormWindow, ScheduleState, ZClipState
 _JUDGES = ClipState, LossState, SkipState
 
 
@@ -29,7 +27,7 @@ def find_damage(state: PyTree, like: PyTree) -> str:
 
 
 def _faults(state: PyTree, like: PyTree) -> Iterator[str]:
-    for path, history in states_of(_HISTORIES, state).items():
+    for path, history in states_of(HISTORIES, state).items():
         of_losses = GetAttrKey("loss_rule_state") in path and isinstance(history, NormWindow)
         for name, x in jax.device_get(history)._asdict().items():
             if not np.all(np.isfinite(x) & ((x >= 0) | (of_losses and name != "cursor"))):

@@ -150,6 +150,10 @@ class AdaGCState(NamedTuple):
     warmup_counts: Array
 
 
+# The states of our rules. A checkpoint is refused if one holds a negative or non-finite value.
+HISTORIES = AdaGCState, NormWindow, ScheduleState, ZClipState
+
+
 def groups_of(state: ClipState) -> dict[str, ClipState]:
     return state.rule_state.by_label if isinstance(state.rule_state, GroupStates) else {}
 

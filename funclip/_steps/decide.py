@@ -48,7 +48,7 @@ def decide(
 
     Args:
         extra: the extra arguments of `update`, for the rules. The loss is "value".
-        overflowed: the finding of a loss scaler that isn't ours.
+        overflowed: under torch's loss scaler, whether that found an overflow on any rank.
         already_unscaled: the norms are, though the gradients are not. Ranks whose scales differ
             must unscale before they can combine.
     """
@@ -58,9 +58,12 @@ def decide(
         norms = norms.rescale(policy.order, unscale)
     clipping, clip_state = _limit(policy, norms, old, extra, unscale)
     finite = jnp.isfinite(norms.total)
-    bad_limit, skipped = jnp.isnan(clip_state.clip_threshold) & finite, jnp.zeros((), bool)
+    bad_limit = jnp.isnan(clip_state.clip_threshold) & finite
+    skipped = jnp.zeros((), bool)
     if skips is not None:
-        skipped = bad_limit if overflowed is None else bad_limit | overflowed | ~finite
+        skipped = bad_limit
+        if overflowed is not None:  # a scaler skips what is not finite, with a skip rule or without
+            skipped |= overflowed | ~finite
         skipped, state = _judge(policy, norms.total, skipped, state, skips, extra)
         clip_state = forget_if(skipped, clip_state, old)
     if policy.scaling is not None:

@@ -1,7 +1,12 @@
 """The adaptive limits, as rules from norms to limits.
 
-None learns from a norm of zero. It says nothing of a gradient's size, and would drag the limit to a
-zero from which nothing grows.
+To add one:
+
+- Build it with `rule`, which promises that no limit is negative or NaN, and mark it `@shared`.
+- Define its state in `_base/states.py`, and list that in `HISTORIES`.
+- Cast its settings to the norm's dtype.
+- Learn nothing from a norm of zero. It says nothing of a gradient's size, and would drag the limit
+  to a zero from which nothing grows. `decide` itself undoes non-finite and skipped steps.
 """
 
 import jax.numpy as jnp

@@ -10,7 +10,7 @@ from jax import Array
 from funclip._base.states import RECENT_NORMS, NormWindow, WindowAndLimit
 from funclip._base.trees import PyTree
 from funclip._steps.limits import Limit, Rule, as_rule, select, shared
-from funclip._transforms.clipper import MIGRATE
+from funclip._transforms.clipper import MIGRATE, Transformation
 from funclip._transforms.fixed import clip_by_global_norm
 from funclip._transforms.guard import guard
 
@@ -62,6 +62,11 @@ def stabilize(
 
 def keeping_recent_norms(max_norm: Limit) -> Rule:
     """`max_norm` as a rule, with a window of norms in its state."""
+    if isinstance(max_norm, Transformation):
+        raise TypeError(
+            "max_norm must be a number, a schedule or a rule, not a clipper. Give the clipper to "
+            "funclip.guard, or in torch to GradientClippingOptimizer or ClipCallback."
+        )
     return _with_window(as_rule("max_norm", max_norm))
 
 

@@ -12,6 +12,7 @@ from catalog import CLIPPERS, EVERY, make
 from oracles import assert_close, assert_same_bits, true_norm
 
 import funclip
+from funclip._base.states import HISTORIES
 
 PARAMS = {"w": jnp.full((2, 3), 0.5), "b": jnp.array([1.0, -1.0])}
 GRADS = {"w": jnp.arange(6.0).reshape(2, 3), "b": jnp.array([3.0, -4.0])}
@@ -162,3 +163,9 @@ def test_it_lowers_without_a_callback_and_only_the_cpu_branches(clipper, platfor
     # The switch on the platform has a second branch too, but with no work in it.
     branches = re.search(r"stablehlo.while|}, {\s+%", text)
     assert platform == "cpu" or not branches
+
+
+@pytest.mark.parametrize("name", CLIPPERS)
+def test_each_history_is_of_a_kind_that_is_checked_for_damage(name):
+    history = make(name).init(jnp.ones(2)).rule_state
+    assert isinstance(history, HISTORIES) or not jax.tree.leaves(history)

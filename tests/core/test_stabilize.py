@@ -200,3 +200,8 @@ def test_a_summed_loss_under_sgd_is_told_a_limit_that_mends_it():
     quick, incidents = train(float(str(incident).split("max_norm=")[1].split(",")[0]))
     assert quick < 1e-6 * slow
     assert not incidents
+
+
+def test_a_clipper_is_no_limit():
+    with pytest.raises(TypeError, match="not a clipper"):
+        funclip.stabilize(optax.sgd(1.0), funclip.zclip())
