@@ -53,7 +53,8 @@ if __name__ == "__main__":
     name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
     print("A rehearsal: these figures mean nothing.\n" * REHEARSAL, end="")
     versions = (f"{module.__name__} {module.__version__}" for module in (jax, optax, torch))
-    print(name, accelerator_of(device), f"{torch.get_num_threads()} threads", *versions, sep=", ")
+    route = accelerator_of(device) or "no accelerator"
+    print(name, route, f"{torch.get_num_threads()} threads", *versions, sep=", ")
     for name in arguments.only:
         print(f"\n{TABLES[name].__doc__}\n")
         print_table(TABLES[name](arguments.device))

@@ -157,6 +157,7 @@ def test_the_hooks_go_with_the_wrapper():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model():
     model = torch.jit.script(nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4)))
     assert_a_nan_batch_leaves_no_trace(model, stabilized(model))
