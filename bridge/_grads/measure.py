@@ -121,8 +121,7 @@ def _norms(
         return _careful_norms(tensors, order, float64, in_total)
 
     if is_host(device) and dtype.itemsize == 2 and max(sizes) >= _LARGE_HALF:
-        squares = _squares_of_halves(tensors, order)
-        squares = [sum(squares)] if in_total else squares
+        squares = _squares_of_halves(tensors, order, in_total)
     elif in_total:
         squares = [total_of_squares(tensors, sizes)]
     else:
@@ -135,15 +134,19 @@ def _norms(
     return torch.from_numpy(norms)
 
 
-def _squares_of_halves(tensors: list[Tensor], order: Order) -> list[float]:
+def _squares_of_halves(tensors: list[Tensor], order: Order, in_total: bool) -> list[float]:
     """XLA reads the large tensors, while `rows` reads the rest."""
     blocks, rest = _cut_into_blocks(list(enumerate(tensors)), _LARGE_HALF)
-    rest = [(i, part) for i, piece in rest for part in split_to_fit(piece, _HOST_PIECE)]
     owners, launched = _launch(blocks, order, float64=False)
+    rest = [(i, part) for i, piece in rest for part in split_to_fit(piece, _HOST_PIECE)]
+    parts = [part for _, part in rest]
+    sizes = list(map(Tensor.numel, parts))
+    if in_total:
+        by_rows = total_of_squares(parts, sizes) if parts else 0.0
+        return [by_rows + float(np.sum(_read(launched) ** 2))]
     squares = np.zeros(len(tensors))
-    if parts := [part for _, part in rest]:
-        by_rows = sums_of_squares(parts, [part.numel() for part in parts])
-        np.add.at(squares, [i for i, _ in rest], by_rows)
+    if parts:
+        np.add.at(squares, [i for i, _ in rest], sums_of_squares(parts, sizes))
     np.add.at(squares, np.array(owners, int), _read(launched) ** 2)
     return squares.tolist()
 
