@@ -10,9 +10,10 @@ import torch.distributed as dist
 from catalog import make
 from oracles import assert_close, true_norm
 from rank_cases import mesh, mine, whole
-from tensors import batch, holding, mlp
+from tensors import READS, batch, holding, mlp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.overrides import TorchFunctionMode
 
 import funclip
 from funclip import bridge
@@ -199,3 +200,20 @@ def groups_of_the_same_ranks_may_be_listed_in_any_order():
     params = holding(mine([1.0], [2.0]), mine([2.0], [4.0]))
     pairs = [(p, [dist.new_group()]) for p in params]
     assert bridge.clip_grad_norm_(params, 9, param_to_pgs=dict(mine(pairs, pairs[::-1]))) == 5
+
+
+def under_fsdp2_even_a_fused_step_waits_once():
+    reads = []
+
+    class Counting(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            reads.extend(READS & {function.__name__})
+            return function(*args, **kwargs or {})
+
+    model = fully_shard(Experts(), mesh=mesh("dp"))
+    optimizer = bridge.stabilize(torch.optim.Adam(model.parameters(), fused=True), incidents=False)
+    model(batch(0)).square().sum().backward()
+    optimizer.step()
+    with Counting():
+        optimizer.step()
+    assert len(reads) == 1, reads

@@ -25,3 +25,7 @@ def mlp(seed=0, dtype=torch.float32):
 
 def batch(step, size=4):
     return torch.randn(size, 6, generator=torch.Generator().manual_seed(step))
+
+
+# The methods by which the host reads a tensor, and so waits for its device.
+READS = {"tolist", "numpy", "item", "__bool__", "__float__", "__int__"}

@@ -69,6 +69,7 @@ class TestTwoRanks:
             cases.every_rank_skips_together,
             cases.fsdp2_under_a_scaler_backs_off_on_every_rank,
             parts.fsdp2_splits_the_layers,
+            parts.under_fsdp2_even_a_fused_step_waits_once,
             parts.a_group_spans_pipeline_stages,
             parts.shards_have_one_norm_and_one_verdict_with_no_flag,
             parts.every_rank_s_scaler_backs_off,

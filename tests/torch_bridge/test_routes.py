@@ -12,16 +12,16 @@ import torch
 from catalog import CLIPPERS, make
 from oracles import assert_close
 from routes import Route, route_of, take
-from tensors import grads_of, holding
+from tensors import READS, grads_of, holding
 from torch.overrides import TorchFunctionMode
 
 import funclip
 from funclip import bridge
+from funclip.bridge._callback import Callback
 from funclip.bridge._grads import dlpack
 
 pytestmark = pytest.mark.routes
 NORM = bridge.GradientClipping.NORM
-READS = {"tolist", "numpy", "item", "__bool__", "__float__", "__int__"}
 
 
 class Traffic(TorchFunctionMode):
@@ -94,6 +94,18 @@ def scheduled():
     return funclip.clip_by_global_norm(lambda _: 1.0)
 
 
+def under_a_scaler(optimizer):
+    scaler = torch.amp.GradScaler("cpu", 2.0)
+    scaler.scale(torch.ones(()))
+    return lambda: (scaler.step(optimizer), scaler.update())
+
+
+def in_a_callback():
+    callback, params = Callback.stabilize(incidents=False), model(2)
+    callback._bind(torch.nn.ParameterList(), [torch.optim.AdamW(params, fused=True)], None)
+    return lambda: (callback._clip(0, 1, None), callback._log_line(True))
+
+
 # The table "Who waits" of docs/torch.md: the reads in a step, where XLA runs on the device.
 WAITS = {
     "drop-in": (lambda: partial(bridge.clip_grad_norm_, model(2), 1.0), 0),
@@ -101,6 +113,8 @@ WAITS = {
     "Clipper": (lambda: bridge.Clipper(model(2), funclip.zclip()), 0),
     "stabilize, fused": (lambda: wrapped(fused=True, incidents=False).step, 0),
     "stabilize": (lambda: wrapped(incidents=False).step, 1),
+    "fused, scaled": (lambda: under_a_scaler(wrapped(fused=True, incidents=False)), 0),
+    "callback": (in_a_callback, 1),
     "never skips": (lambda: wrapped(funclip.zclip(), skip_nonfinite=False).step, 0),
     "schedule, fused": (lambda: wrapped(scheduled(), fused=True).step, 0),
     "schedule": (lambda: wrapped(scheduled(), skip_nonfinite=False).step, 1),
@@ -112,7 +126,9 @@ WAITS = {
 def test_who_waits(monkeypatch, traffic, route, who):
     take(route, monkeypatch)
     make_step, reads = WAITS[who]
-    assert traffic(make_step()).get("reads", 0) == (reads if route is Route.DEVICE else 1)
+    if route is Route.HOST:  # the norms, and then a scaler's scale and finding, which are ready
+        reads = 3 if "scaled" in who else 1
+    assert traffic(make_step()).get("reads", 0) == reads
 
 
 @pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
