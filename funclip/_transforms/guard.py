@@ -25,7 +25,7 @@ from funclip._base.states import (
     states_of,
 )
 from funclip._base.trees import Leaves, PyTree, is_float, norm_dtype, trained, widen
-from funclip._steps.combine import tree_norms
+from funclip._steps.combine import local_norm, tree_norms
 from funclip._steps.layout import Layout
 from funclip._steps.limits import Limit, select
 from funclip._steps.policy import State, skip_rules
@@ -266,8 +266,9 @@ def _check_no_multi_steps(state: AnyGuardState) -> None:
 
 def _all_finite(values: list[Array]) -> Array:
     """On every device, so that all reach one verdict."""
-    here = jnp.stack([jnp.isfinite(x).all() for x in values]).all()
-    return mean_over_devices(jnp.where(here, 0, jnp.float32(1))) == 0
+    # By their norm, whose sums XLA streams, and sends in one all-reduce with the other norms'.
+    is_finite = jnp.isfinite(local_norm(jax.lax.stop_gradient(list(map(jnp.asarray, values)))))
+    return mean_over_devices(jnp.where(is_finite, 0, jnp.float32(1))) == 0
 
 
 def _wide(x: Array) -> Array:

@@ -69,7 +69,6 @@ class TestTwoRanks:
             cases.every_rank_skips_together,
             cases.fsdp2_under_a_scaler_backs_off_on_every_rank,
             parts.fsdp2_splits_the_layers,
-            parts.under_fsdp2_even_a_fused_step_waits_once,
             parts.a_group_spans_pipeline_stages,
             parts.shards_have_one_norm_and_one_verdict_with_no_flag,
             parts.every_rank_s_scaler_backs_off,
@@ -95,6 +94,9 @@ class TestTwoRanks:
 
     def test_a_distributed_checkpoint_needs_no_loss(self, run):
         run(parts.a_distributed_checkpoint_needs_no_loss)
+
+    def test_who_waits(self, run):
+        run(parts.under_fsdp2_even_a_fused_step_waits_once, route=Route.DEVICE)
 
     def test_a_deep_copy(self, run):
         run(stacks.a_copy_is_split_over_the_same_groups)
