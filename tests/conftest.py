@@ -27,6 +27,9 @@ if "FUNCLIP_TEST_OPTIMIZED" not in os.environ:  # most of the tests' time is in 
         flags += ["--xla_cpu_use_fusion_emitters=false"]
 os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 
+# XLA is given the whole call stack of each operation, and pytest's is deep.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
 # Many tests compile the same small programs. JAX locks no file, so processes don't share.
 jax.config.update("jax_compilation_cache_dir", cache := tempfile.mkdtemp())
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
