@@ -1,14 +1,12 @@
 """The collectives that the bridge uses, on whichever device the group can reach."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funclip.bridge._grads.gradients import is_dtensor
-
-T = TypeVar("T")
+from funclip.bridge._grads.gradients import T, is_dtensor
 
 
 def is_distributed() -> bool:

@@ -22,7 +22,7 @@ from funclip.bridge._grads.devices import HOST
 from funclip.bridge._grads.dlpack import running_on, to_jax, to_torch
 from funclip.bridge._grads.parameters import without_wrappers
 
-Tensors = dict[str, Tensor]  # by their paths in the state
+ByPath = dict[str, Tensor]  # tensors by their paths in the state
 Misfits = dict[str, str]  # for each field of the state that can't be loaded, why
 
 _KEYS_BY_FORMAT = {
@@ -122,13 +122,13 @@ def _check_form(saved: object) -> None:
         raise ValueError('The state is damaged: "norm_type" must be a number.')
 
 
-def _missing_and_extra(tensors: Tensors, wanted: Tensors) -> Misfits:
+def _missing_and_extra(tensors: ByPath, wanted: ByPath) -> Misfits:
     missing, extra = sorted(wanted.keys() - tensors), sorted(tensors.keys() - wanted)
     why = f"The state is of another clipper: it lacks {missing} and has {extra} besides."
     return dict.fromkeys(map(_field, missing + extra), why)
 
 
-def _of_other_types(tensors: Tensors, wanted: Tensors, float64: bool) -> Misfits:
+def _of_other_types(tensors: ByPath, wanted: ByPath, float64: bool) -> Misfits:
     misfits = {}
     for path, like in wanted.items():
         # With float64 gradients, a float32 entry would turn float64 at its next step anyway.
@@ -141,7 +141,7 @@ def _of_other_types(tensors: Tensors, wanted: Tensors, float64: bool) -> Misfits
     return misfits
 
 
-def _following_names(tensors: Tensors, saved_ids: Any, binding: Binding) -> tuple[Tensors, Misfits]:
+def _following_names(tensors: ByPath, saved_ids: Any, binding: Binding) -> tuple[ByPath, Misfits]:
     """With the entries for parts in today's order. Without names, they follow positions."""
     ids = _ids(binding, binding.names).tolist()
     if not (ids and len(saved_ids)) or ids == saved_ids.tolist():
@@ -186,7 +186,7 @@ def _parts_under(path: str, binding: Binding) -> Sequence[int]:
     return next((x for start, x in binding.saved_by_part.items() if path.startswith(start)), [])
 
 
-def _histories_of_norms(tensors: Tensors) -> set[str]:
+def _histories_of_norms(tensors: ByPath) -> set[str]:
     """Their fields. A schedule has only a count."""
     floats = [path for path, x in tensors.items() if x.is_floating_point()]
     return {_field(path) for path in floats if path.startswith(_NORM_HISTORIES)}
@@ -204,7 +204,7 @@ def _by_path(state: PyTree) -> dict[str, Array]:
     return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
 
 
-def _as_tensors(state: PyTree, device: torch.device) -> Tensors:
+def _as_tensors(state: PyTree, device: torch.device) -> ByPath:
     with running_on(device, float64=True):
         arrays = _by_path(state)
         plain = [jax.random.key_data(x) if _is_key(x) else x for x in arrays.values()]

@@ -82,7 +82,9 @@ class Decider:
         own_parts: in a pipeline, those of this stage. The norms are of all stages' parts.
     """
 
-    def __init__(self, policy: Policy, groups: GroupParts = (), own_parts: range | None = None):
+    def __init__(
+        self, policy: Policy, groups: GroupParts = (), own_parts: range | None = None
+    ) -> None:
         self._policy, self._groups, self._own_parts = policy, dict(groups), own_parts
         self._program = jax.jit(self._decide)
 

@@ -123,7 +123,8 @@ class Engine:
         answer, core = binding.decider(inputs, state.core, gradients)
         # To skip, the host must wait for the verdict, unless a fused step can take it unread.
         may_skip = self._may_skip(scaling)
-        host_skips = may_skip and not (fused is not None and fused.can_skip())
+        fused_can_skip = not answer.is_on_host and fused is not None and fused.can_skip()
+        host_skips = may_skip and not fused_can_skip
         verdict = self._read_if_needed(answer, gradients, host_skips)
         is_skipped = verdict is not None and bool(verdict.skipped)
         state = state._replace(

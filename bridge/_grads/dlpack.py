@@ -23,7 +23,7 @@ from funclip.bridge._grads.devices import (
     upload,
 )
 
-State = TypeVar("State")
+Carried = TypeVar("Carried")
 ALIGNMENT = 64  # bytes; XLA copies a buffer that starts anywhere else
 
 _TRANSFER_GUARDS: Any = (
@@ -36,12 +36,12 @@ _in_flight_lock = threading.Lock()
 
 
 def call_xla(
-    program: Callable[[PyTree, State], tuple[Array, State]],
+    program: Callable[[PyTree, Carried], tuple[Array, Carried]],
     vectors: PyTree,
-    state: State,
+    state: Carried,
     device: torch.device,
     float64: bool,
-) -> tuple[Vector, State]:
+) -> tuple[Vector, Carried]:
     """`program(vectors, state)` gives one array and a new state, which stays with XLA.
 
     Where XLA runs on `device`, nothing waits. Otherwise the vectors come to the host.

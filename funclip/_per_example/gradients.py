@@ -99,8 +99,6 @@ def _checked_loss(result: Any, has_aux: bool) -> tuple[Array, PyTree]:
     loss, aux = result if has_aux else (result, None)
     is_array = isinstance(loss, ARRAY | float)
     if not is_array or jnp.shape(loss) or not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
-        result = jax.typeof(loss) if is_array else f"a {type(loss).__name__}; it may need has_aux"
-        raise TypeError(
-            f"loss_fn must return one example's loss, a real scalar, but gave {result}."
-        )
+        kind = jax.typeof(loss) if is_array else f"a {type(loss).__name__}; it may need has_aux"
+        raise TypeError(f"loss_fn must return one example's loss, a real scalar, but gave {kind}.")
     return jnp.asarray(loss), aux
