@@ -1,20 +1,39 @@
 """What the trainers' callbacks share. They clip just ahead of the trainer's own optimizer."""
 
+import logging
+import os
+from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import optax
 import torch
 from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
-from funclip._observe.incidents import Incident
+from funclip._incidents.incident import Incident
+from funclip._observe.history import History
 from funclip._observe.log_lines import log_interval
+from funclip._observe.record import joined
+from funclip._observe.record_folder import IN_A_TRAINERS_FOLDER
 from funclip._steps.limits import Limit
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling, is_unscaled
 from funclip.bridge._compat.trainers import HIDDEN
+from funclip.bridge._distributed.collectives import mean_over_ranks, rank
 from funclip.bridge._engine.engine import Engine
-from funclip.bridge._engine.options import MAX_SKIPS, Options, Skipping, stabilizing_clipper
+from funclip.bridge._engine.options import (
+    MAX_SKIPS,
+    Options,
+    Skipping,
+    as_folder,
+    stabilizing_clipper,
+)
+from funclip.bridge._grads.devices import upload
+from funclip.bridge._grads.gradients import plain
 from funclip.bridge._optimizer.stand_in import OptimizerWrapper, check_wrappable, is_other_step
+
+# Of each clipper and group. The others follow from these, or seldom move.
+_LOGGED = "grad_norm", "clip_threshold", "skip_threshold", "loss_threshold"
 
 
 class Callback:
@@ -28,8 +47,11 @@ class Callback:
         max_consecutive_skips: int | None = MAX_SKIPS,
         log_every: int | None = None,
         restart_on_mismatch: bool = False,
-        incidents: bool = False,
+        incidents: bool = True,
+        record: bool | str | os.PathLike[str] = True,
     ) -> None:
+        self._folder = None if record is True else as_folder(record, may_watch=incidents)
+        self._uses_trainers_folder = record is True and incidents
         self._options = Options(
             transformation,
             log_interval("log_every", log_every),
@@ -56,7 +78,6 @@ class Callback:
     ) -> Self:
         """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments."""
         clipper = stabilizing_clipper(max_norm, layer_axes, track_leaves, float64)
-        options.setdefault("incidents", True)
         return cls(clipper, skip_nonfinite=True, **options)
 
     def metrics(self) -> dict[str, Tensor]:
@@ -68,10 +89,16 @@ class Callback:
         return self._merged([engine.leaf_norms() for engine in self._engines])
 
     def incidents(self) -> list[Incident]:
-        """The spikes, NaNs, stalls and throttles of this run, at the trainer's steps."""
+        """The last 1,000 times that each optimizer's run was hurt, at the trainer's steps."""
         self._check_started()
-        incidents = [incident for engine in self._engines for incident in engine.incidents()]
+        incidents = [x for engine in self._engines for x in engine.journal().detector.incidents()]
         return sorted(incidents, key=lambda incident: incident.step)
+
+    def history(self) -> History:
+        """The run so far: each step's loss and norm, the layers' norms, and the incidents."""
+        self._check_started()
+        pairs = zip(_prefixes(len(self._engines)), self._engines, strict=True)
+        return History._of(joined({prefix: x.journal().saved() for prefix, x in pairs}))
 
     def _check_skips(self, most: int) -> None:
         for engine in self._engines:
@@ -81,16 +108,23 @@ class Callback:
     def _judges_loss(self) -> bool:
         return self._options.skipping.loss_rule is not None
 
+    @property
+    def _needs_loss(self) -> bool:
+        return self._judges_loss or self._options.incidents
+
     def _log_line(self, is_written: bool) -> dict[str, Tensor]:
-        pairs = zip(self._engines, self._recent, strict=True)
-        return self._merged([x.metrics() | recent.metrics(is_written) for x, recent in pairs])
+        lines = []
+        for engine, recent in zip(self._engines, self._recent, strict=True):
+            line = {k: x for k, x in engine.metrics().items() if k.rpartition("/")[2] in _LOGGED}
+            lines.append(line | recent.metrics(is_written))
+        return self._merged(lines)
 
     def _finish(self) -> None:
-        """Warn of what is still unread, and let go of the model's buffers."""
+        """Warn of what is still unread, write it, and let go of the model's buffers."""
         for engine in self._engines:
             engine.buffers = None
             if self._options.incidents:
-                engine.incidents()
+                engine.journal().write()
 
     def _check_started(self) -> None:
         if not self._engines:
@@ -101,7 +135,13 @@ class Callback:
         pairs = zip(_prefixes(len(by_engine)), by_engine, strict=True)
         return {prefix + name: x for prefix, values in pairs for name, x in values.items()}
 
-    def _bind(self, model: nn.Module, optimizers: list[Any], saved: list[Any] | None) -> None:
+    def _bind(
+        self,
+        model: nn.Module,
+        optimizers: list[Any],
+        saved: list[Any] | None,
+        trainers_folder: str | os.PathLike[str] | None,
+    ) -> None:
         for optimizer in optimizers:
             check_wrappable(optimizer)
             if isinstance(optimizer, OptimizerWrapper):
@@ -114,19 +154,31 @@ class Callback:
                 )
         if saved is not None and len(saved) != len(optimizers):
             raise ValueError(f"The state is for {len(saved)} optimizers, not {len(optimizers)}.")
-        engines = [
-            Engine(optimizer, self._options, model=model, prefix=prefix)
-            for optimizer, prefix in zip(optimizers, _prefixes(len(optimizers)), strict=True)
-        ]
+        folder, engines = self._record_folder(trainers_folder), []
+        for optimizer, prefix in zip(optimizers, _prefixes(len(optimizers)), strict=True):
+            own = folder / f"optimizer-{prefix}" if folder and prefix else folder
+            engines.append(Engine(optimizer, self._options, model=model, prefix=prefix, folder=own))
         for engine, state_dict in zip(engines, saved or [], strict=False):
-            engine.state = engine.load(state_dict)
+            engine.restore(engine.load(state_dict))
         self._engines, self._losses = engines, []
         self._recent = list(map(_Recent, engines))
+
+    def _record_folder(self, trainers_folder: str | os.PathLike[str] | None) -> Path | None:
+        if not self._uses_trainers_folder or trainers_folder is None:
+            return self._folder
+        if "://" not in os.fspath(trainers_folder):
+            return Path(trainers_folder, IN_A_TRAINERS_FOLDER)
+        if rank() == 0:
+            logging.getLogger("funclip").warning(
+                "funclip: the trainer's folder is remote, so no record is written. Pass record= a "
+                "local folder, or False."
+            )
+        return None
 
     def _note_loss(self, loss: Tensor) -> None:
         """Several optimizers may step on one loss, so it is kept until the next comes."""
         earlier = [] if self._has_used_losses else self._losses
-        self._losses, self._has_used_losses = [*earlier, loss.detach().float()], False
+        self._losses, self._has_used_losses = [*earlier, plain(loss.detach()).float().mean()], False
 
     def _clip(
         self, index: int, step: int, scaler: torch.amp.GradScaler | None, weight: float = 1
@@ -139,6 +191,8 @@ class Callback:
         if not _has_had_gradients(engine):
             return None
         loss = torch.stack(self._losses).sum() * weight if self._losses else None
+        if loss is not None and not self._judges_loss:  # in which case the engine does this
+            loss = mean_over_ranks(loss)  # bad data may reach one rank alone
         self._has_used_losses = True
         scaling = _unscale_(scaler, engine.owner)
         result = engine.clip(scaling, loss, step=step)
@@ -174,7 +228,10 @@ class _Recent:
         if restart:
             self._counts, self._peak = counts, torch.tensor(torch.nan)
         rate = clips / steps.clamp(min=1)
-        return {"grad_norm_max": peak, "recent_skips": skips, "recent_clip_rate": rate}
+        line = {"grad_norm_max": peak, "recent_skips": skips, "recent_clip_rate": rate}
+        if (watch := self._engine.watch) is not None:
+            line["incidents"] = upload(np.array(watch.count_so_far(), "f"), counts.device)
+        return line
 
 
 def _prefixes(count: int) -> list[str]:

@@ -25,8 +25,8 @@ __all__ = ["ClipCallback"]
 class ClipCallback(Callback, TrainerCallback):
     """Clips, skips and logs in a `Trainer`, which keeps its own optimizer. Set `max_grad_norm=0`.
 
-    The metrics join the Trainer's logs, and the state its checkpoints. The arguments are those of
-    `GradientClippingOptimizer`.
+    The metrics join the Trainer's logs, the state its checkpoints, and the record its `output_dir`.
+    The arguments are those of `GradientClippingOptimizer`; `record=False` writes no record.
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -38,11 +38,13 @@ class ClipCallback(Callback, TrainerCallback):
             raise ValueError(f"DeepSpeed {HIDDEN}")
         packed = state.stateful_callbacks.get("funclip")
         saved = None if packed is None else [_unpacked(packed)]
-        self._bind(objects["model"], [objects["optimizer"].optimizer], saved)
+        self._bind(objects["model"], [objects["optimizer"].optimizer], saved, args.output_dir)
+        watch = self._engines[0].watch
+        self._incidents_logged = 0 if watch is None else watch.count_so_far()
         patch(trainer, "log", self._log)
         patch(trainer, GRAD_NORM, self._grad_norm)
         patch(state, "save_to_json", self._save)
-        if self._judges_loss:
+        if self._needs_loss:
             patch(trainer, "training_step", self._training_step)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
@@ -59,8 +61,19 @@ class ClipCallback(Callback, TrainerCallback):
 
     def _log(self, log: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:  # a training step's, and not an evaluation's
+            logs.update(self._new_incidents())
             logs.update({name: x.item() for name, x in self._log_line(True).items()})
         log(logs, *args, **kwargs)
+
+    def _new_incidents(self) -> dict[str, str]:
+        """Those found since the last log line, briefly: the Trainer hides a long text."""
+        if not self._options.incidents:
+            return {}
+        detector = self._engines[0].journal().detector
+        new, self._incidents_logged = detector.count - self._incidents_logged, detector.count
+        latest = detector.incidents()[-new:][-3:] if new > 0 else []
+        text = "; ".join(f"{incident.kind} at step {incident.step}" for incident in latest)
+        return {"incident": text} if text else {}
 
     def _grad_norm(self, *_: Any, **__: Any) -> Tensor:
         """The Trainer asks just before we measure. Spare it a pass, and fill this in then."""

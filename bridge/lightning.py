@@ -15,8 +15,9 @@ __all__ = ["ClipCallback"]
 class ClipCallback(Callback, pl.Callback):
     """Clips, skips and logs in a `Trainer`. Leave `gradient_clip_val` unset.
 
-    The metrics go to the Trainer's loggers, and the state into its checkpoints. Each optimizer is
-    clipped by itself. The arguments are those of `GradientClippingOptimizer`.
+    The metrics go to the Trainer's loggers, the state into its checkpoints, and the record into
+    its `log_dir`. Each optimizer is clipped by itself. The arguments are those of
+    `GradientClippingOptimizer`; `record=False` writes no record.
     """
 
     _saved: list[Any] | None = None  # Lightning restores callbacks before it makes optimizers
@@ -32,7 +33,7 @@ class ClipCallback(Callback, pl.Callback):
         self._saved = None  # a checkpoint that was loaded to validate is not the next fit's
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._bind(pl_module, trainer.optimizers, vars(self).pop("_saved", None))
+        self._bind(pl_module, trainer.optimizers, vars(self).pop("_saved", None), trainer.log_dir)
         self._logged: set[str] = set()
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
@@ -42,7 +43,7 @@ class ClipCallback(Callback, pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
     ) -> None:
         self._backward_passes, self._batch_has_backward = self._backward_passes + 1, True
-        if self._judges_loss:
+        if self._needs_loss:
             scaler, loss = getattr(trainer.precision_plugin, "scaler", None), loss.detach().float()
             self._note_loss(loss if scaler is None else loss / scaler.scale(torch.ones_like(loss)))
 

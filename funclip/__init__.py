@@ -8,7 +8,7 @@ from funclip._observe.embedding import EmbeddingMonitor, embedding_input_stats
 from funclip._observe.history import History
 from funclip._observe.log_lines import log_grad_norm
 from funclip._observe.metrics import metrics
-from funclip._observe.plots import plot_leaf_norms, plot_norms
+from funclip._observe.plots import plot_leaf_norms, plot_norms, plot_run
 from funclip._per_example.clipped_grad import clipped_grad
 from funclip._steps.combine import global_norm
 from funclip._steps.scaling import LossScale
@@ -48,6 +48,7 @@ __all__ = [
     "migrate_state",
     "plot_leaf_norms",
     "plot_norms",
+    "plot_run",
     "scale_loss",
     "spike_limit",
     "stabilize",

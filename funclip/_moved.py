@@ -11,6 +11,8 @@ _HOMES = {
     "_loss_scale": "_steps.scaling",
     "_history": "_observe.history",
     "_embedding": "_observe.embedding",
+    "_observe.incidents": "_incidents.detector",
+    "_observe.past": "_incidents.past",
 }
 
 for _released, _home in _HOMES.items():

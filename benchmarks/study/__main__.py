@@ -2,6 +2,7 @@
 
 import argparse
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -104,8 +105,14 @@ if __name__ == "__main__":
         "limits": limits,
         "pretrained": limits_on_pretrained_models,
         "incidents": incidents.trial,
+        "alarms": incidents.alarms,
         "examples": examples.trial,
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=parts)
-    parts[parser.parse_args().part]()
+    parser.add_argument("part", choices=[*parts, "logs"])
+    parser.add_argument("--folder", type=Path, help="for logs: with labelled Trainer states")
+    options = parser.parse_args()
+    if options.part == "logs":
+        incidents.on_logs(options.folder)
+    else:
+        parts[options.part]()

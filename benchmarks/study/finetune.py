@@ -12,10 +12,12 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, interpolate
 
+from funclip import History, bridge
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPT2, RESNET = "distilbert/distilgpt2", "microsoft/resnet-18"
 CHAPTERS = "compound", "debugger", "formatstrings", "specialnames", "string-methods", "typesseq"
-Wrap = Callable[[torch.optim.Optimizer], torch.optim.Optimizer]
+Wrap = Callable[[torch.optim.Optimizer], bridge.GradientClippingOptimizer]
 # The model, the inputs and labels, and the loss of some of those.
 Setup = tuple[nn.Module, tuple[Tensor, Tensor], Callable[[Tensor, Tensor], Tensor]]
 
@@ -45,16 +47,28 @@ class FineTune:
             rows = training[torch.randint(len(training), (self.batch,))]
             shift = torch.rand(()) < self.mislabelled
             optimizer.zero_grad()
-            loss(inputs[rows], (labels[rows] + shift) % (labels.max() + 1)).backward()
-            optimizer.step()
+            value = loss(inputs[rows], (labels[rows] + shift) % (labels.max() + 1))
+            value.backward()
+            optimizer.step(value=value)
             schedule.step()
         model.eval()
         with torch.no_grad():
             return float(loss(inputs[::5], labels[::5]))
 
+    def history(self, seed: int) -> History:
+        """Under `stabilize`."""
+        made = []
+
+        def wrap(optimizer: torch.optim.Optimizer) -> bridge.GradientClippingOptimizer:
+            made.append(bridge.stabilize(optimizer))
+            return made[0]
+
+        self.train(wrap, seed)
+        return made[0].history()
+
 
 @cache
-def _passages(model: str, length: int, most: int) -> tuple[Tensor, Tensor]:
+def passages(model: str, length: int, most: int) -> tuple[Tensor, Tensor]:
     """Runs of tokens from Python's manual, and the chapter of each."""
     tokenize = transformers.AutoTokenizer.from_pretrained(model)
     texts = [tokenize(topics[x], verbose=False)["input_ids"] for x in CHAPTERS]
@@ -70,13 +84,13 @@ def chapters() -> Setup:
     def loss(tokens: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(4 * head(encoder(tokens).last_hidden_state.mean(1)), labels)
 
-    return nn.ModuleList([encoder, head]), _passages(MINILM, 16, 200), loss
+    return nn.ModuleList([encoder, head]), passages(MINILM, 16, 200), loss
 
 
 @cache
 @torch.no_grad()
 def _embeddings() -> tuple[Tensor, Tensor]:
-    tokens, labels = _passages(MINILM, 16, 200)
+    tokens, labels = passages(MINILM, 16, 200)
     return transformers.AutoModel.from_pretrained(MINILM)(tokens).last_hidden_state.mean(1), labels
 
 
@@ -89,7 +103,7 @@ def next_token() -> Setup:
     """The embeddings stay frozen, for time."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32)
     model.transformer.wte.requires_grad_(False)
-    tokens, _ = _passages(GPT2, 32, 30)
+    tokens, _ = passages(GPT2, 32, 30)
     return model, (tokens, tokens), lambda x, labels: model(x, labels=labels).loss
 
 

@@ -39,14 +39,14 @@ def _mlp(params: Any, x: Array) -> Array:
     return hidden @ params["head"] + params["head_bias"]
 
 
-def _teacher(x: Array, outputs: int) -> Array:
+def teacher(x: Array, outputs: int) -> Array:
     weights = matrices(random.key(1234), first=(FEATURES, 8), head=(8, outputs))
     return 1.6 * jnp.tanh(x @ weights["first"]) @ weights["head"]
 
 
-def _text(key: Array, size: int, length: int, training: bool) -> Array:
-    text = jnp.asarray(_TRAIN if training else _HELD_OUT)
-    return text[random.randint(key, (size, 1), 0, len(text) - length) + jnp.arange(length + 1)]
+def text(key: Array, size: int, length: int, training: bool) -> Array:
+    whole = jnp.asarray(_TRAIN if training else _HELD_OUT)
+    return whole[random.randint(key, (size, 1), 0, len(whole) - length) + jnp.arange(length + 1)]
 
 
 def regression(noise: float, tails: float | None = None) -> Problem:
@@ -56,7 +56,7 @@ def regression(noise: float, tails: float | None = None) -> Problem:
         keys = random.split(key, 3)
         x = random.normal(keys[0], (size, FEATURES))
         spread = noise * (random.pareto(keys[1], tails) if tails and training else 1)
-        y = _teacher(x, 4) + spread * random.normal(keys[2], (size, 4))
+        y = teacher(x, 4) + spread * random.normal(keys[2], (size, 4))
         return jnp.mean((_mlp(params, x) - y) ** 2)
 
     return Problem(lambda key: _mlp_init(key, 4), loss)
@@ -68,7 +68,7 @@ def classification(corrupted: float = 0.0, zero_head: bool = False) -> Problem:
     def loss(params: Any, key: Array, size: int, training: bool) -> Array:
         keys = random.split(key, 4)
         x = random.normal(keys[0], (size, FEATURES))
-        labels = random.categorical(keys[1], 8 * _teacher(x, CLASSES))
+        labels = random.categorical(keys[1], 8 * teacher(x, CLASSES))
         is_bad = random.uniform(keys[2]) < corrupted * training
         labels = jnp.where(is_bad, random.randint(keys[3], (), 0, CLASSES), labels)
         return cross_entropy(_mlp(params, jnp.where(is_bad, 30 * x, x)), labels).mean()
@@ -125,9 +125,9 @@ def recurrent_text(gain: float, noise: float = 0.0, length: int = 24) -> Problem
     """A ReLU RNN predicts the next character of Python's manual."""
 
     def loss(params: Any, key: Array, size: int, training: bool) -> Array:
-        text = _text(key, size // 2, length, training).T
-        hidden = _rnn(params, params["inputs"][text[:-1]])
-        return cross_entropy(hidden @ params["head"], text[1:]).mean()
+        lines = text(key, size // 2, length, training).T
+        hidden = _rnn(params, params["inputs"][lines[:-1]])
+        return cross_entropy(hidden @ params["head"], lines[1:]).mean()
 
     return Problem(lambda key: _rnn_init(key, CHARACTERS, CHARACTERS, gain, noise), loss)
 
@@ -141,13 +141,13 @@ def transformer(length: int = 12) -> Problem:
         return matrices(key, qkv=(w, 3 * w), out=(w, w), up=(w, 2 * w), down=(2 * w, w), **ends)
 
     def loss(params: Any, key: Array, size: int, training: bool) -> Array:
-        text = _text(key, size, length, training)
-        x = params["tokens"][text[:, :-1]] + params["positions"]
+        lines = text(key, size, length, training)
+        x = params["tokens"][lines[:, :-1]] + params["positions"]
         qkv = jnp.unstack((x @ params["qkv"]).reshape(size, length, 3, 2, -1), axis=2)
         attended = jax.nn.dot_product_attention(*qkv, is_causal=True).reshape(x.shape)
         x = jax.nn.standardize(x + attended @ params["out"])
         x = jax.nn.standardize(x + jax.nn.relu(x @ params["up"]) @ params["down"])
-        return cross_entropy(x @ params["head"], text[:, 1:]).mean()
+        return cross_entropy(x @ params["head"], lines[:, 1:]).mean()
 
     return Problem(init, loss)
 
@@ -159,7 +159,7 @@ def fresh_head(features: int, size: float) -> Problem:
         x = random.normal(key, (count, FEATURES))
         fixed = matrices(random.key(99), w=(FEATURES, features))["w"]
         logits = jnp.tanh(x @ fixed) * (1.6 * size / features**0.5) @ params["head"]
-        return cross_entropy(logits + params["bias"], _teacher(x, CLASSES).argmax(1)).mean()
+        return cross_entropy(logits + params["bias"], teacher(x, CLASSES).argmax(1)).mean()
 
     shapes = {"head": (features, CLASSES), "bias": (CLASSES,)}
     return Problem(lambda _: {name: jnp.zeros(shape) for name, shape in shapes.items()}, loss)
@@ -172,7 +172,7 @@ def gaussian(noise: float) -> Problem:
         keys = random.split(key)
         x = random.normal(keys[0], (size, FEATURES))
         mean, log_variance = jnp.split(_mlp(params, x), 2, axis=1)
-        errors = (mean - _teacher(x, 2) - noise * random.normal(keys[1], (size, 2))) ** 2
+        errors = (mean - teacher(x, 2) - noise * random.normal(keys[1], (size, 2))) ** 2
         return jnp.mean(errors * jnp.exp(-log_variance) + log_variance if training else errors)
 
     return Problem(lambda key: _mlp_init(key, 4), loss)
@@ -184,7 +184,7 @@ def counts() -> Problem:
     def loss(params: Any, key: Array, size: int, training: bool) -> Array:
         keys = random.split(key)
         x = random.normal(keys[0], (size, FEATURES))
-        truth, guess = 1 + _teacher(x, 4), _mlp(params, x)
+        truth, guess = 1 + teacher(x, 4), _mlp(params, x)
         if training:
             return jnp.mean(jnp.exp(guess) - random.poisson(keys[1], jnp.exp(truth)) * guess)
         return jnp.mean(jnp.exp(guess) - jnp.exp(truth) * (1 + guess - truth))  # the divergence
@@ -192,7 +192,7 @@ def counts() -> Problem:
     return Problem(lambda key: _mlp_init(key, 4), loss)
 
 
-def _digits(key: Array, size: int, training: bool) -> tuple[Array, Array]:
+def digits(key: Array, size: int, training: bool) -> tuple[Array, Array]:
     """Of Alpaydin and Kaynak's handwritten digits (UCI, 1998), every fifth is held out."""
     images, labels = load_digits(return_X_y=True)
     rows = random.choice(key, np.flatnonzero((np.arange(len(labels)) % 5 > 0) == training), (size,))
@@ -203,7 +203,7 @@ def digits_by_row() -> Problem:
     """A ReLU RNN reads a digit two pixels at a time."""
 
     def loss(params: Any, key: Array, size: int, training: bool) -> Array:
-        images, labels = _digits(key, size, training)
+        images, labels = digits(key, size, training)
         hidden = _rnn(params, images.reshape(size, 32, 2).swapaxes(0, 1) @ params["inputs"])
         return cross_entropy(hidden[-1] @ params["head"], labels).mean()
 
@@ -215,7 +215,7 @@ def autoencoder() -> Problem:
 
     def loss(params: Any, key: Array, size: int, training: bool) -> Array:
         keys = random.split(key)
-        images, _ = _digits(keys[0], size, training)
+        images, _ = digits(keys[0], size, training)
         mean, log_variance = jnp.split(jax.nn.relu(images @ params["read"]) @ params["code"], 2, 1)
         code = mean + jnp.exp(log_variance / 2) * random.normal(keys[1], mean.shape)
         errors = (jax.nn.relu(code @ params["decode"]) @ params["draw"] - images) ** 2

@@ -53,7 +53,7 @@ class Task:
         A run that ends worse than it began counts as untrained.
         """
 
-        def regret(params: Any, _: Any) -> Array | None:
+        def regret(params: Any, *_: Any) -> Array | None:
             return self.problem.regret(params) if isinstance(self.problem, Game) else None
 
         start, end, regrets = self.run(method, seed, regret)
@@ -62,8 +62,8 @@ class Task:
         key = jax.random.key(4321)
         return jnp.fmin(*(self.problem.loss(x, key, HELD_OUT, False) for x in (end, start)))
 
-    def run(self, method: Method, seed: Array, observe: Callable[[Any, Any], Any]) -> Any:
-        """The first and last weights, and `observe(params, state)` for each step."""
+    def run(self, method: Method, seed: Array, observe: Callable[..., Any]) -> Any:
+        """The first and last weights, and `observe(params, state, loss)` for each step."""
         rate = optax.cosine_decay_schedule(self.rate, self.steps, alpha=0.1)
         optimizer, problem = method(OPTIMIZERS[self.kind](rate)), self.problem
         first, batches = jax.random.split(jax.random.key(seed))
@@ -79,11 +79,12 @@ class Task:
             params, player, state = carry
             player = optax.tree.where(index % epochs == 0, params, player)
             if self.gradient is None:
-                grads = jax.grad(loss)(params, player, index)
+                value, grads = jax.value_and_grad(loss)(params, player, index)
             else:
-                grads = self.gradient(params, jax.random.fold_in(batches, index))
+                value, grads = None, self.gradient(params, jax.random.fold_in(batches, index))
             updates, state = optimizer.update(grads, state, params)
-            return (optax.apply_updates(params, updates), player, state), observe(params, state)
+            seen = observe(params, state, value)
+            return (optax.apply_updates(params, updates), player, state), seen
 
         start = problem.init(first)
         carry = start, start, optimizer.init(start)

@@ -38,6 +38,12 @@ def gather_objects(value: T, group: "dist.ProcessGroup") -> list[T]:
     return values
 
 
+def mean_over_ranks(tensor: Tensor) -> Tensor:
+    if not is_distributed() or (world := dist.group.WORLD) is None:
+        return tensor
+    return all_reduce(tensor / world.size(), dist.ReduceOp.SUM, world)
+
+
 def mean_loss(value: Tensor | float | None, device: torch.device, is_pipelined: bool) -> Tensor:
     """The mean over all ranks, which need one verdict. In a pipeline, only some have a loss."""
     is_given = value is not None

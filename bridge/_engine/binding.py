@@ -146,6 +146,14 @@ class Binding:
         measured = set(self.parts.slots)
         return [p for i, p in enumerate(parameters) if i not in measured]
 
+    def frozen_parts(self, parameters: list[Tensor]) -> set[str]:
+        """Their names. In a pipeline all count, since a stage doesn't know the others'."""
+        if self.groups.pipeline is not None:
+            return set(self.part_names)
+        pairs = zip(self.parts.slots, self.parts.layers, strict=True)
+        frozen = [(self.names[i], layers) for i, layers in pairs if not parameters[i].requires_grad]
+        return {part for name, layers in frozen for part in layers.names(name)}
+
     def name_parts(self, names: Sequence[str]) -> list[str]:
         """From the parameters' names. In a pipeline, the parts of every stage."""
         if self.groups.pipeline is None:

@@ -25,6 +25,7 @@ from funclip.bridge._grads.parameters import without_wrappers
 ByPath = dict[str, Tensor]  # tensors by their paths in the state
 Misfits = dict[str, str]  # for each field of the state that can't be loaded, why
 
+INCIDENTS = "incidents"  # a key that any format may have, and that the engine reads
 _KEYS_BY_FORMAT = {
     1: {"format", "state"},
     2: {"format", "state", "name_ids"},
@@ -110,7 +111,7 @@ def _check_form(saved: object) -> None:
     if not isinstance(saved, Mapping) or not _KEYS_BY_FORMAT[1] <= set(saved):
         raise ValueError('This is not the state_dict of a funclip clipper: {"format", "state"}.')
     number, state = saved["format"], saved["state"]
-    if type(number) is not int or set(saved) != _KEYS_BY_FORMAT.get(number):
+    if type(number) is not int or set(saved) - {INCIDENTS} != _KEYS_BY_FORMAT.get(number):
         raise ValueError(
             f"The state has format {number!r}, with {list(saved)}. We read {_KEYS_BY_FORMAT}."
         )

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from funclip._base.order import Order
 from funclip._base.parts import Norms, OneGroup
+from funclip._observe.metrics import skip_metrics
 from funclip._steps.combine import summarize
 from funclip._steps.decide import Clipping, decide
 from funclip._steps.limits import Factor, TrustedRule
@@ -45,7 +46,9 @@ class Verdict(NamedTuple):
     sharded_grad_norm: float
     replicated_grad_norm: float
     clip_scale: float
+    clip_threshold: float
     skipped: float
+    skipped_for_loss: float
     skipped_streak: float
     bad_limit: float
 
@@ -123,7 +126,9 @@ class Decider:
             "sharded_grad_norm": norms.sharded,
             "replicated_grad_norm": norms.replicated,
             "clip_scale": new.clip_state.clip_scale,
+            "clip_threshold": new.clip_state.clip_threshold,
             "skipped": decision.skipped,
+            "skipped_for_loss": 0 if new.loss_state is None else skip_metrics(new)["skipped_loss"],
             "skipped_streak": 0 if new.skip_state is None else new.skip_state.skipped_streak,
             "bad_limit": decision.bad_limit,
         }

@@ -1,6 +1,8 @@
 """The one owner of a clipper's state. `Clipper`, the wrapper and the callbacks all step here."""
 
+import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 
 from funclip._base.order import EUCLIDEAN
 from funclip._observe.blame import culprits, leaf_norms, streak_error
-from funclip._observe.incidents import Incident
+from funclip._observe.journal import Bookmark, Journal
 from funclip._observe.log_lines import log_line
 from funclip._steps.limits import Factor
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling
@@ -44,12 +46,20 @@ class Result(NamedTuple):
     found_inf: Tensor | None = None
 
 
+class Loaded(NamedTuple):
+    """A `state_dict` that has been found to fit."""
+
+    state: EngineState
+    bookmark: Bookmark | None
+
+
 class Engine:
     """Follows the parameters that the `owner` has at each call.
 
     Args:
         model: names an optimizer's parameters. Its buffers are kept finite.
         prefix: tells this engine's incidents from those of others.
+        folder: for its record.
     """
 
     binding: Binding
@@ -63,8 +73,10 @@ class Engine:
         groups: Groups = NO_GROUPS,
         model: nn.Module | None = None,
         prefix: str = "",
+        folder: Path | None = None,
     ) -> None:
-        self.owner, self.options, self.model, self._prefix = owner, options, model, prefix
+        self.owner, self.options, self.model = owner, options, model
+        self._prefix, self._folder = prefix, folder
         named = parameters_by_name(owner, model)
         binding = Binding(named, options, groups)
         self._bind(binding, binding.initial_state(list(named.values())), named, owner)
@@ -75,19 +87,20 @@ class Engine:
         named = self._named(self.parameters())
         agreement = self.binding.agreement if self.binding.is_agreed else None
         return {
-            "attributes": (self.owner, self.options, self.model, self._prefix),
+            "attributes": (self.owner, self.options, self.model, self._prefix, self._folder),
             "binding": (named, self.options, self.binding.groups, agreement),
             "saved": checkpoint.to_bytes(self.state_dict()),
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         """The owner may hold this engine, and so not be whole yet."""
-        self.owner, self.options, self.model, self._prefix = pickled["attributes"]
+        self.owner, self.options, self.model, self._prefix, self._folder = pickled["attributes"]
         binding, named = Binding(*pickled["binding"]), pickled["binding"][0]
         initial = binding.initial_state(list(named.values()))
-        state = checkpoint.load(checkpoint.from_bytes(pickled["saved"]), initial, binding)
-        self._bind(binding, state, named, optimizer=None)
+        saved = checkpoint.from_bytes(pickled["saved"])
+        self._bind(binding, checkpoint.load(saved, initial, binding), named, optimizer=None)
         self._start_watching()
+        self.restore(Loaded(self.state, self._bookmark_in(saved)))
 
     @torch.no_grad()
     def clip(
@@ -147,7 +160,11 @@ class Engine:
         self._unscale_aside_(parameters, scaling)
 
         self.state, self.has_stepped = state, True
-        self._report(answer, verdict, inputs.norms, scaling, step)
+        if self.watch is not None:
+            context = self._context(step or state.step_count, parameters, gradients)
+            loss = loss if inputs.loss is None else inputs.loss
+            self.watch.add(answer, inputs.norms.values, loss, context, is_read=verdict is not None)
+        self._report(verdict, scaling)
         if stall is not None:
             raise stall
         found_inf = answer.unread("skipped").float() if may_skip and verdict is None else None
@@ -204,15 +221,17 @@ class Engine:
         if self.watch is not None:
             self.watch.look(scaling.has_scaler)
 
-    def incidents(self) -> list[Incident]:
+    def journal(self) -> Journal:
+        """This waits for the device."""
         if self.watch is None:
-            raise ValueError("Incidents are not being kept. Pass incidents=True.")
-        return self.watch.incidents()
+            raise ValueError("No incidents and no history are being kept. Pass incidents=True.")
+        return self.watch.journal()
 
     def check_skips(self, most: int) -> None:
         core = self.state.read()
         if core.skip_state and (streak := int(core.skip_state.skipped_streak)) >= most:
-            detail = " ".join(map(str, self.incidents()[-1:])) if self.watch else ""
+            incidents = self.journal().detector.incidents() if self.watch else []
+            detail = " ".join(map(str, incidents[-1:]))
             raise streak_error(streak, core, detail, holding_nan(self._named(self.parameters())))
 
     def check_can_grow(self) -> None:
@@ -224,16 +243,29 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         self.parameters()
-        return checkpoint.save(self.state, self.binding, self.binding.names)
+        saved = checkpoint.save(self.state, self.binding, self.binding.names)
+        bookmark = self.watch and self.journal().bookmark()
+        return saved | {checkpoint.INCIDENTS: bookmark} if bookmark else saved
 
-    def load(self, saved: Mapping[str, Any]) -> EngineState:
-        """The state in a `state_dict`, to assign to `state`. One that doesn't fit is refused."""
+    def load(self, saved: Mapping[str, Any]) -> Loaded:
+        """For `restore`. A `state_dict` that doesn't fit is refused, and nothing changes."""
         float64 = any_float64(self.parameters()) or self.state.float64  # after model.double()
-        return checkpoint.load(saved, self.state._replace(float64=float64), self.binding)
+        state = checkpoint.load(saved, self.state._replace(float64=float64), self.binding)
+        return Loaded(state, self._bookmark_in(saved))
+
+    def restore(self, loaded: Loaded) -> None:
+        self.state = loaded.state
+        if self.watch is not None:
+            self.journal().go_to(loaded.bookmark)
 
     def forget(self) -> None:
         parameters = self.parameters()
-        self.state = self.binding.initial_state(parameters)
+        self.restore(Loaded(self.binding.initial_state(parameters), bookmark=None))
+
+    def _bookmark_in(self, saved: Mapping[str, Any]) -> Bookmark | None:
+        if self.watch is None or checkpoint.INCIDENTS not in saved:
+            return None
+        return self.journal().parse(saved[checkpoint.INCIDENTS])
 
     def _check(
         self, parameters: list[Tensor], gradients: Gradients, scaling: Scaling, fused: Fused | None
@@ -345,31 +377,36 @@ class Engine:
             gradients = Gradients(aside, [p.grad for p in aside], self.state.float64)
             gradients.scale_(Factor(inverse, torch.ones_like(inverse)))
 
-    def _report(
-        self,
-        answer: Answer,
-        verdict: Verdict | None,
-        norms: PartNorms,
-        scaling: Scaling,
-        step: int | None,
-    ) -> None:
-        binding, count, every = self.binding, self.state.step_count, self.options.log_every
-        keeps_buffers = self.buffers is not None
+    def _context(self, step: int, parameters: list[Tensor], gradients: Gradients) -> Context:
+        binding = self.binding
+        names = binding.part_names if binding.agreement.by_part else []
+        has_all_gradients = sum(len(kind.slots) for kind in gradients.kinds) == len(parameters)
+        is_whole = has_all_gradients and binding.groups.pipeline is None
+        rate = (getattr(self.owner, "param_groups", None) or [{}])[0].get("lr", math.nan)
+        is_on_host = isinstance(rate, int | float) or getattr(rate, "is_cpu", False)
+        return Context(
+            step,
+            names,
+            frozen=() if is_whole else binding.frozen_parts(parameters),
+            clips_by_norm=binding.clips_by_norm,
+            learning_rate=float(rate) if is_on_host else math.nan,
+            is_sgd=self._is_sgd(),
+            keeps_buffers=self.buffers is not None,
+        )
+
+    def _report(self, verdict: Verdict | None, scaling: Scaling) -> None:
+        count, every = self.state.step_count, self.options.log_every
         if self.buffers is not None:
             self.buffers.repair()
         if every and count % every == 0:
             log_line(rank(), count, self.metrics())
-        if self.watch is not None:
-            names = binding.part_names if binding.agreement.by_part else []
-            context = Context(step or count, names, self._is_sgd(), keeps_buffers)
-            self.watch.add(answer, norms.values, context, is_read=verdict is not None)
-        elif verdict is not None and self.options.has_optimizer:
-            self._hints.read(verdict, scaling.has_scaler, keeps_buffers)
+        if self.watch is None and verdict is not None and self.options.has_optimizer:
+            self._hints.read(verdict, scaling.has_scaler, keeps_buffers=self.buffers is not None)
 
     def _start_watching(self) -> None:
         self.has_stepped = False
         self.buffers = None if self.model is None else Buffers(self.model)
-        self.watch = Watch(self._prefix) if self.options.incidents else None
+        self.watch = Watch(self._folder, self._prefix) if self.options.incidents else None
         self._hints = Hints(tells_of_a_skip=self.options.skipping.is_unasked)
 
     def _bind(

@@ -1,6 +1,8 @@
 """What a user chose for a `Clipper`, a wrapper or a callback."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import cloudpickle
@@ -66,6 +68,18 @@ class Options:
 
     def __setstate__(self, state: bytes) -> None:
         vars(self).update(cloudpickle.loads(state))
+
+
+def as_folder(record: object, may_watch: bool) -> Path | None:
+    if record is None or record is False:
+        return None
+    if not isinstance(record, str | os.PathLike):
+        raise TypeError(f"record must be the path of a folder, got {record!r}.")
+    if not may_watch:
+        raise ValueError("A record needs incidents=True.")
+    if "://" in os.fspath(record) or Path(record).is_file():
+        raise ValueError(f"record must be a folder that this machine has mounted, got {record!r}.")
+    return Path(record).expanduser()
 
 
 def stabilizing_clipper(

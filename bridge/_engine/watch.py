@@ -2,8 +2,10 @@
 
 import logging
 import math
+import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +13,11 @@ import torch
 from torch import Tensor
 
 from funclip._base.order import Order
+from funclip._incidents.incident import RUNNING_STATISTICS
+from funclip._incidents.pinned import PinnedNorms
+from funclip._incidents.reading import Reading
 from funclip._observe.blame import culprits
-from funclip._observe.incidents import RUNNING_STATISTICS, Detector, Incident, Reading
-from funclip._observe.pinned import PinnedNorms
+from funclip._observe.journal import Journal
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._distributed.gradients import DistributedGradients
 from funclip.bridge._engine.decision import Answer, Verdict
@@ -29,6 +33,9 @@ class Context(NamedTuple):
 
     step: int
     part_names: Sequence[str]  # empty if the step measured only the whole
+    frozen: Container[str]
+    clips_by_norm: bool  # if not, the verdict doesn't know what clipping did
+    learning_rate: float
     is_sgd: bool
     keeps_buffers: bool
 
@@ -36,24 +43,38 @@ class Context(NamedTuple):
 class _Sent(NamedTuple):
     verdict: Vector
     norms: Tensor
+    loss: Tensor | float | None
     arrival: torch.Event | None  # if a device is still sending those
     context: Context
 
 
 class Watch:
-    """Brings each step's norms to the core's detector of incidents."""
+    """Brings each step's figures to the core's journal."""
 
-    def __init__(self, prefix: str = "") -> None:
-        self._detector, self._sent = Detector(prefix=prefix), deque[_Sent]()
+    def __init__(self, folder: Path | None, prefix: str) -> None:
+        self._journal, self._sent = Journal(folder, prefix), deque[_Sent]()
         self._is_scaled = False
+        weakref.finalize(self, self._journal.write)  # a plain loop doesn't say when it is done
 
-    def add(self, answer: Answer, norms: Tensor, context: Context, is_read: bool) -> None:
+    def add(
+        self,
+        answer: Answer,
+        norms: Tensor,
+        loss: Tensor | float | None,
+        context: Context,
+        is_read: bool,
+    ) -> None:
         """If the answer `is_read`, the device has done its work, and a copy doesn't wait."""
         verdict, device = answer.verdict, norms.device
-        if isinstance(verdict, Tensor):
-            verdict = verdict.to("cpu", non_blocking=not is_read)
-        norms = norms.to("cpu", non_blocking=not is_read)
-        self._sent.append(_Sent(verdict, norms, None if is_read else record_event(device), context))
+
+        def sent(tensor: Tensor) -> Tensor:
+            return tensor.to("cpu", non_blocking=not is_read, copy=True)
+
+        if isinstance(loss, Tensor):  # by way of the norms' device, whose stream the event follows
+            loss = sent(plain(loss) if is_read or loss.is_cpu else plain(loss).to(device))
+        verdict, norms = sent(verdict) if isinstance(verdict, Tensor) else verdict, sent(norms)
+        arrival = None if is_read else record_event(device)
+        self._sent.append(_Sent(verdict, norms, loss, arrival, context))
 
     def look(self, is_scaled: bool) -> None:
         """Read what has arrived. `is_scaled` says whether a loss scaler is in use."""
@@ -61,29 +82,41 @@ class Watch:
         while self._sent and (len(self._sent) > _LAG or self._sent[-1].arrival is None):
             self._read(self._sent.popleft())
 
-    def incidents(self) -> list[Incident]:
+    def count_so_far(self) -> int:
+        """Of the incidents in the steps that have been read."""
+        return self._journal.detector.count
+
+    def journal(self) -> Journal:
         """This waits for the steps that are still unread."""
         while self._sent:
             self._read(self._sent.popleft())
-        return self._detector.incidents()
+        return self._journal
 
     def _read(self, sent: _Sent) -> None:
         if sent.arrival is not None:
             sent.arrival.synchronize()
         verdict, context = Verdict(*np.asarray(sent.verdict).tolist()), sent.context
-        norms = np.asarray(sent.norms)[: len(context.part_names)]
+        # Of a closure's passes, the first has the step's gradient. A later one can only stop it.
+        if context.step == self._journal.detector.last_step and not verdict.skipped:
+            return
+        norms = sent.norms.numpy()[: len(context.part_names)]
         now = Reading(
             context.step,
             verdict.grad_norm,
-            verdict.clip_scale,
+            None if sent.loss is None else float(sent.loss),
+            clip_scale=verdict.clip_scale if context.clips_by_norm else math.nan,
             skipped=bool(verdict.skipped),
-            is_scaled=self._is_scaled,
+            skipped_for_loss=bool(verdict.skipped_for_loss),
+            may_overflow=self._is_scaled,
             step_scale=verdict.clip_scale if context.is_sgd else 1,
+            learning_rate=context.learning_rate,
             keeps_buffers=context.keeps_buffers,
             names=context.part_names,
             norms=np.maximum(norms, 0),  # a part with no gradient is negative
+            frozen=context.frozen,
         )
-        self._detector.read(now, warn=rank() == 0)
+        limit = verdict.clip_threshold if context.clips_by_norm else math.nan
+        self._journal.add(now, limit, is_leader=rank() == 0)
 
 
 class Hints:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from funclip.bridge._compat.torchrec import is_fused_table, keyed_parts
-from funclip.bridge._engine.checkpoint import from_bytes, to_bytes
+from funclip.bridge._engine.checkpoint import INCIDENTS, from_bytes, to_bytes
 from funclip.bridge._engine.engine import Engine
 
 KEY = "funclip"
@@ -30,7 +30,8 @@ def attach(saved: Mapping[str, Any], history: dict[str, Any] | None, keyed: bool
         return saved
     if not keyed and saved.get("param_groups"):
         saved["param_groups"][0][KEY] = to_bytes(history)
-    return {**saved, KEY: history}
+    # The dict must have the same keys at every step, or a distributed checkpoint wouldn't load.
+    return {**saved, KEY: {key: x for key, x in history.items() if key != INCIDENTS}}
 
 
 class Detached(NamedTuple):
@@ -42,8 +43,11 @@ class Detached(NamedTuple):
 def detach(saved: Mapping[str, Any]) -> Detached:
     bare, history = _bare(saved), saved.get(KEY)
     carriers = [group for group in saved.get("param_groups", ()) if group.get(KEY) is not None]
-    if history is not None or not carriers:
+    if not carriers:
         return Detached(bare, history)
+    if history is not None:
+        incidents = {key: x for key, x in from_bytes(carriers[0][KEY]).items() if key == INCIDENTS}
+        return Detached(bare, {**history, **incidents} if isinstance(history, Mapping) else history)
     # The checkpointers that drop the top-level key also put names in place of the positions.
     if any(isinstance(p, str) for group in bare["param_groups"] for p in group.get("params", ())):
         return Detached(bare, from_bytes(carriers[0][KEY]))
@@ -79,7 +83,7 @@ class KeyedEntry:
         return to_bytes(self.engine.state_dict())
 
     def load_state_dict(self, packed: bytes) -> None:
-        self.engine.state = self.engine.load(from_bytes(packed))
+        self.engine.restore(self.engine.load(from_bytes(packed)))
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

@@ -1,9 +1,10 @@
-"""torchrec's settings for a wrapper, as a transformation."""
+"""A wrapper's arguments, checked. torchrec's settings become a transformation."""
 
 import inspect
 from collections.abc import Callable
 from enum import Enum
 from functools import wraps
+from numbers import Real
 from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
@@ -68,3 +69,16 @@ def as_transformation(
         return clip_by_value(limit, norm_type=norm_type)
     limit = limit if mode is GradientClipping.NORM else torch.inf
     return clip_by_global_norm(limit, norm_type=norm_type, eps=TORCH_EPS)
+
+
+def is_a_loss(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not (value.is_complex() or value.is_meta)
+    return isinstance(value, Real) or (isinstance(value, np.ndarray) and value.shape == ())
+
+
+def as_loss(value: Tensor | float | None) -> Tensor | float | None:
+    if value is not None and not is_a_loss(value):
+        what = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {value!r}"
+        raise ValueError(f"value must be the loss, a real scalar, but {what}.")
+    return value

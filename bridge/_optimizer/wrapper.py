@@ -1,5 +1,6 @@
 """An optimizer that clips before it steps, with the signature of torchrec's."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from torch import Tensor, nn
 
 from funclip._base.order import EUCLIDEAN
 from funclip._base.trees import PyTree
-from funclip._observe.incidents import Incident
+from funclip._incidents.incident import Incident
+from funclip._observe.history import History
 from funclip._observe.log_lines import log_interval
 from funclip._steps.limits import Limit
 from funclip.bridge._compat.torch_amp import (
@@ -33,7 +35,13 @@ from funclip.bridge._distributed.groups import Groups, ParamToGroups
 from funclip.bridge._engine.decision import total_norm
 from funclip.bridge._engine.engine import Engine
 from funclip.bridge._engine.fused import Fused
-from funclip.bridge._engine.options import MAX_SKIPS, Options, Skipping, stabilizing_clipper
+from funclip.bridge._engine.options import (
+    MAX_SKIPS,
+    Options,
+    Skipping,
+    as_folder,
+    stabilizing_clipper,
+)
 from funclip.bridge._engine.state import EngineState
 from funclip.bridge._functional import clip_grad_value_
 from funclip.bridge._grads.devices import upload
@@ -42,8 +50,10 @@ from funclip.bridge._optimizer import carrier
 from funclip.bridge._optimizer.inner import InnerOptimizers
 from funclip.bridge._optimizer.settings import (
     GradientClipping,
+    as_loss,
     as_mode,
     as_transformation,
+    is_a_loss,
     noting_arguments,
 )
 from funclip.bridge._optimizer.several import Several
@@ -80,7 +90,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
         restart_on_mismatch: load another clipper's checkpoint, and start anew what doesn't fit.
         model: names the parameters. Its buffers, such as BatchNorm's, are then kept finite too.
-        incidents: warn of spikes, NaNs, stalls and throttles, and keep them for `incidents()`.
+        incidents: warn when the run is hurt, and keep `incidents()` and `history()`.
+        record: a folder to keep those in too, for `History.load` and `funclip report`.
 
     Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -115,7 +126,10 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         restart_on_mismatch: bool = False,
         model: nn.Module | None = None,
         incidents: bool = False,
+        record: str | os.PathLike[str] | None = None,
     ) -> None:
+        folder = as_folder(record, may_watch=incidents or "incidents" not in self._given)
+        incidents = incidents or folder is not None
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
         inner: Any = Several(optimizer) if isinstance(optimizer, list | tuple) else optimizer
@@ -134,7 +148,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
 
         # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
         asks_to_skip = skipping.skip_rule is not None and not skipping.is_unasked
-        self._has_history = self._mode is None or asks_to_skip
+        self._has_history = self._mode is None or asks_to_skip or folder is not None
         log_every = log_interval("log_every", log_every)
         is_watched = track_grad_norm or incidents or log_every > 0
         options = Options(
@@ -146,7 +160,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             reports_norm=self._has_history or is_watched or self._mode is GradientClipping.NORM,
             incidents=incidents,
         )
-        self._engine = Engine(inner, options, Groups(param_to_pgs, pipeline_group), model)
+        groups = Groups(param_to_pgs, pipeline_group)
+        self._engine = Engine(inner, options, groups, model, folder=folder)
         self._inner, self._fused = InnerOptimizers(self._optimizers), Fused(self._optimizers)
         self._last_norm: Tensor | None = None
         self._loss_scale: Tensor | None = None
@@ -176,9 +191,9 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         """Clip now, and return the norm. Under a scaler, call its `unscale_` first.
 
         If the gradients then stay as they are, `step` doesn't clip them again. The step is judged
-        now, so `skip_loss_above` needs the loss here, as `value`.
+        now, so give the loss here, as `value`.
         """
-        result = self._engine.clip(loss=value)
+        result = self._engine.clip(loss=as_loss(value))
         self._last_norm, self._loss_scale = result.norm, None
         self._clipped_early = _ClippedEarly(result.should_step, self._local_norms())
         return result.norm
@@ -196,19 +211,29 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         return self._engine.leaf_norms()
 
     def incidents(self) -> list[Incident]:
-        """The last 1,000 spikes, NaNs, stalls and throttles, oldest first."""
-        return self._engine.incidents()
+        """The last 1,000 times that the run was hurt, oldest first."""
+        return self._engine.journal().detector.incidents()
+
+    def history(self) -> History:
+        """The run so far: each step's loss and norm, the layers' norms, and the incidents."""
+        return History._of(self._engine.journal().saved())
 
     def _check_skips(self, most: int) -> None:
         self._engine.check_skips(most)
 
-    def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *args: Any,
+        value: Tensor | float | None = None,
+        **kwargs: Any,
+    ) -> Any:
         """Clip and step. A closure's gradients are clipped each time that it is called.
 
-        Further arguments go to the inner optimizer's `step`, but for `skip_loss_above`'s `value`.
+        `value` is the step's loss, without any loss scale; by default, what the closure returns.
+        Further arguments go to the inner optimizer's `step`.
         """
-        engine = self._engine
-        value = None if engine.options.skipping.loss_rule is None else kwargs.pop("value", None)
+        engine, value = self._engine, as_loss(value)
         if not self._has_checked_callers:
             check_not_under_zero()
             if self._mode is not GradientClipping.NONE or engine.options.reports_norm:
@@ -226,6 +251,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             elif closure is not None:
                 engine.parameters()  # the state moves if the closure has replaced any
                 state_before = engine.state
+            needs_loss = engine.options.skipping.loss_rule is not None
+            loss = loss if needs_loss or is_a_loss(loss) else None  # a closure may return anything
             return self._clip_and_judge(loss if value is None else value)
 
         try:
@@ -330,11 +357,11 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
     def _load(self, state_dict: Mapping[str, Any]) -> None:
         """Either half may be refused, so the engine's is checked first and put in place last."""
         saved = carrier.detach(state_dict)
-        state = None if saved.history is None else self._engine.load(saved.history)
+        loaded = None if saved.history is None else self._engine.load(saved.history)
         with self._keyed_entry.hidden() if self._keyed_entry else nullcontext():
             self._optimizer.load_state_dict(saved.bare)
-        if state is not None:
-            self._engine.state = state
+        if loaded is not None:
+            self._engine.restore(loaded)
         if saved.was_deleted:
             self._engine.forget()
         self._make_room()
@@ -359,7 +386,7 @@ def stabilize(
         layer_axes: as for `funclip.clip_by_global_norm`.
         track_leaves: likewise.
         float64: likewise.
-        **options: for `GradientClippingOptimizer`, such as `model` and `pipeline_group`. Here
+        **options: for `GradientClippingOptimizer`, such as `model` and `record`. Here
             `incidents` is on, unless you pass False.
 
     Examples:

@@ -38,6 +38,8 @@ class Layers(NamedTuple):
         return math.prod(self.shape)
 
     def names(self, leaf: str) -> list[str]:
+        if not self.shape:  # ndindex is slow, and a step may ask for thousands
+            return [leaf]
         return [leaf + "".join(f"[{i}]" for i in index) for index in np.ndindex(*self.shape)]
 
     def within(self, ndim: int) -> tuple[int, ...]:

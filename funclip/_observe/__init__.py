@@ -1,1 +1,1 @@
-"""Read what the clippers did: metrics, blame, log lines, histories and plots."""
+"""Read what the clippers did: metrics, blame, log lines, histories, records and reports."""

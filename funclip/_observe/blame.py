@@ -14,8 +14,8 @@ from funclip._base.layers import Layers
 from funclip._base.order import Order
 from funclip._base.states import AnyGuardState, ClipState, states_of
 from funclip._base.trees import Leaves, PyTree, is_fp8_state, leaf_ids
+from funclip._incidents.layers import grown
 from funclip._observe.metrics import ClipperStates, find_states, is_bridge, update_ratio
-from funclip._observe.past import grown
 
 Measured = Literal["grads", "updates", "params", "update_ratios"]
 

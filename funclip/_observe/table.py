@@ -1,114 +1,88 @@
-"""Named numbers, row by row. They stay on their devices until they are read, or long computed."""
+"""Named numbers, row by row. A row need not have every name."""
 
-import sys
-from bisect import bisect_left
-from collections.abc import Mapping
+from bisect import bisect_right
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-_IN_FLIGHT = 256  # copies that may stay on the device
-
-Contents = tuple[list[str], np.ndarray, np.ndarray]  # see `Table.read`
+_JOINED = 2**12  # values; blocks are joined up to this size, to spare memory and loops
 
 
 class Block(NamedTuple):
     row: int
     names: tuple[str, ...]
-    values: Any  # one entry, or one vector, for each name
+    values: np.ndarray  # a vector for each name, from `row` on
+
+
+class Cells(NamedTuple):
+    """The part of a table that has any values."""
+
+    names: list[str]
+    rows: np.ndarray
+    values: np.ndarray  # names by rows
+    recorded: np.ndarray
+
+    def dense(self, count: int, start: int = 0) -> "Cells":
+        """With all the `count` rows from `start` on."""
+        if len(self.rows) == count:
+            return self
+        values = np.full((len(self.names), count), np.nan, self.values.dtype)
+        recorded = np.zeros(values.shape, bool)
+        values[:, self.rows - start], recorded[:, self.rows - start] = self.values, self.recorded
+        return Cells(self.names, np.arange(start, start + count), values, recorded)
+
+    def among(self, is_kept: np.ndarray) -> "Cells":
+        """Of a table that has only these of its rows."""
+        held, new_rows = is_kept[self.rows], np.cumsum(is_kept) - 1
+        return Cells(
+            self.names, new_rows[self.rows[held]], self.values[:, held], self.recorded[:, held]
+        )
 
 
 class Table:
     def __init__(self) -> None:
-        self.settled: list[Block] = []
-        self.in_flight: list[Block] = []
-        self.name_lists: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._blocks: list[Block] = []
+        self._name_lists: dict[tuple[str, ...], tuple[str, ...]] = {}  # so that each is kept once
 
-    def add(self, blocks: list[Block]) -> None:
-        self.in_flight += [
-            b._replace(names=self.name_lists.setdefault(b.names, b.names)) for b in blocks
+    def add(self, cells: Cells) -> None:
+        """Rows that come after all those that it has."""
+        names, rows, values, recorded = cells
+        breaks = (recorded[:, 1:] != recorded[:, :-1]).any(0) | (np.diff(rows) != 1)
+        for start, end in pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(rows)]):
+            if (held := np.flatnonzero(recorded[:, start:end].any(1))).size:
+                its_names = names if held.size == len(names) else [names[i] for i in held]
+                self._append(Block(int(rows[start]), tuple(its_names), values[held, start:end]))
+
+    def read(self, start: int = 0) -> Cells:
+        """From row `start` on."""
+        first = max(0, bisect_right(self._blocks, start, key=lambda block: block.row) - 1)
+        blocks = [
+            Block(max(row, start), names, values[:, max(0, start - row) :])
+            for row, names, values in self._blocks[first:]
         ]
-        if len(self.in_flight) > _IN_FLIGHT:
-            self.settle(len(self.in_flight) - _IN_FLIGHT // 2)
-
-    def settle(self, count: int) -> None:
-        for block in self.in_flight[:count]:
-            values = block.values.cpu().numpy() if _is_torch(block.values) else block.values
-            self.settled.append(
-                block._replace(values=np.array(values).reshape(len(block.names), -1))
-            )
-        del self.in_flight[:count]
-
-    def among(self, rows: np.ndarray) -> list[Block]:
-        """The blocks, cut down to a mask of rows."""
-        self.settle(len(self.in_flight))
-        before = np.cumsum(rows) - rows
-        return [
-            Block(int(before[row]), names, values[:, rows[row : row + values.shape[1]]])
-            for row, names, values in self.settled
-            if rows[row : row + values.shape[1]].any()
-        ]
-
-    def read(self, length: int, start: int = 0) -> Contents:
-        """The names; each one's values from row `start` on; and which of those were recorded."""
-        self.settle(len(self.in_flight))
-        blocks = self.settled[bisect_left(self.settled, start, key=lambda block: block.row) :]
-        index = {name: i for i, name in enumerate(dict.fromkeys(chain(*self.name_lists)))}
-        rows = {names: np.array([index[name] for name in names]) for names in self.name_lists}
+        index = {name: i for i, name in enumerate(self.names())}
+        # By identity, since to hash a thousand names for each block is slow.
+        places = {id(names): [index[name] for name in names] for names in self._name_lists}
+        widths = [block.values.shape[1] for block in blocks]
         dtype = np.result_type(np.float32, *{block.values.dtype for block in blocks})
-        table = np.full((len(index), length - start), np.nan, dtype)
-        recorded = np.zeros(table.shape, bool)
-        for row, names, values in blocks:
-            cells = rows[names], slice(row - start, row - start + values.shape[1])
-            table[cells], recorded[cells] = values, True
-        return list(index), table, recorded
+        table = np.full((len(index), sum(widths)), np.nan, dtype)
+        recorded, rows, column = np.zeros(table.shape, bool), np.zeros(sum(widths), int), 0
+        for (row, names, values), width in zip(blocks, widths, strict=True):
+            span = slice(column, column := column + width)
+            table[places[id(names)], span], recorded[places[id(names)], span] = values, True
+            rows[span] = range(row, row + width)
+        return Cells(list(index), rows, table, recorded)
 
-    def columns(self, length: int, missing: float) -> dict[str, np.ndarray]:
-        names, table, recorded = self.read(length)
-        table[~recorded] = missing
-        return dict(zip(names, table, strict=True))
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(chain(*self._name_lists)))
 
-    def fill(self, names: list[str], table: np.ndarray, recorded: np.ndarray) -> None:
-        """The reverse of `read`."""
-        changes = np.flatnonzero((recorded[:, 1:] != recorded[:, :-1]).any(0)) + 1
-        for start, end in pairwise([0, *changes.tolist(), table.shape[1]]):
-            held = np.flatnonzero(recorded[:, start:end].any(1))
-            if held.size:
-                self.add([Block(start, tuple(names[i] for i in held), table[held, start:end])])
-
-
-def copy_blocks(values: Mapping[str, Any], row: int, run_axis: int) -> list[Block]:
-    """Copies on the values' own devices: the originals may be donated or overwritten."""
-    groups: dict[Any, dict[str, Any]] = {}
-    for name, x in values.items():
-        if isinstance(x, jax.core.Tracer):
-            raise ValueError("Record outside jit: return the metrics from the step.")
-        kind = x.device if _is_torch(x) else "jax" if isinstance(x, jax.Array) else "host"
-        if kind == "host" and np.asarray(x).dtype.kind in "OSUc":
-            raise TypeError(f"Only real numbers can be recorded, but {name!r} is {x!r}.")
-        groups.setdefault(kind, {})[str(name)] = x
-    stack: dict[Any, Any] = {"jax": _stack_jax, "host": lambda xs: np.array(xs, float)}
-    blocks = []
-    for kind, group in groups.items():
-        stacked = stack.get(kind, _stack_torch)(list(group.values()))
-        for axis in range(run_axis, 0, -1):  # the runs go first; all three kinds have swapaxes
-            stacked = stacked.swapaxes(axis, axis + 1)
-        blocks.append(Block(row, tuple(group), stacked))
-    return blocks
-
-
-@jax.jit
-def _stack_jax(values: list[jax.Array]) -> jax.Array:
-    return jnp.stack([x.astype(float if x.dtype.itemsize > 4 else jnp.float32) for x in values])
-
-
-def _stack_torch(values: list[Any]) -> Any:
-    wide = [x.detach().double() if x.itemsize > 4 else x.detach().float() for x in values]
-    return sys.modules["torch"].stack(wide)
-
-
-def _is_torch(x: object) -> bool:
-    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+    def _append(self, block: Block) -> None:
+        block = block._replace(names=self._name_lists.setdefault(block.names, block.names))
+        if self._blocks:
+            row, names, values = self._blocks[-1]
+            is_next = names is block.names and row + values.shape[1] == block.row
+            if is_next and values.size < _JOINED:
+                self._blocks[-1] = Block(row, names, np.concatenate([values, block.values], 1))
+                return
+        self._blocks.append(block)

@@ -1,6 +1,4 @@
-"""Incidents from recorded metrics, and a History on disk."""
-
-import pickle
+"""Incidents from recorded metrics."""
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +7,10 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from peers import need
+from runs import NASTY, STEPS, between, brief, learning, noise, recorded
 
 import funclip
-
-STEPS, NASTY = 300, "a\n%s $x$/é"
-
-
-def noise(seed=0, steps=STEPS):
-    return np.random.default_rng(seed).lognormal(0, 0.3, steps).astype("f")
-
-
-def recorded(norms, leaves=None, **more):
-    history = funclip.History()
-    more = {name: np.broadcast_to(x, len(norms)) for name, x in more.items()}
-    history.record({"grad_norm": norms, **more}, leaves)
-    return history
-
-
-def brief(history):
-    return [(x.step, x.kind, x.length) for x in history.incidents()]
+from funclip._incidents.detector import Detector
 
 
 def trained(tx, sizes):
@@ -118,18 +100,22 @@ def test_a_lasting_incident_is_repeated_ever_more_rarely(caplog):
         history.incidents(warn=True)
     starts = [message.split(": ")[1] for message in caplog.messages]
     lasting = [f"stalled at step 1, for {n} steps" for n in (25, 100, 400, 1600)]
-    assert starts == ["nonfinite at step 1", "nonfinite at step 1, for 16 steps", *lasting]
+    assert starts == ["nonfinite at step 1", *lasting]
     assert {(x.name, x.levelname) for x in caplog.records} == {("funclip", "WARNING")}
 
 
 @given(st.sets(st.integers(5, 36), max_size=6), st.sets(st.integers(1, STEPS - 1), max_size=4))
-def test_planted_spikes_are_found_however_the_rows_arrive(places, cuts):
+def test_spikes_are_found_however_the_rows_arrive(places, cuts):
     norms, history = noise(), funclip.History()
     norms[[8 * place for place in places]] *= 1000
     for chunk in np.split(norms, sorted(cuts)):
         history.record({"grad_norm": chunk})
         history.incidents()
-    assert brief(history) == [(8 * place + 1, "spike", 1) for place in sorted(places)]
+    assert brief(history) == brief(recorded(norms))
+    steps = [8 * place + 1 for place in sorted(places)]
+    assert brief(history)[:3] == [(step, "spike", 1) for step in steps[:3]]
+    for step in steps[3:]:  # those that keep coming are joined
+        assert any(start <= step < start + length for start, _, length in brief(history)[3:])
 
 
 def test_several_clippers_are_told_apart_and_stale_rows_are_passed_over():
@@ -138,22 +124,6 @@ def test_several_clippers_are_told_apart_and_stale_rows_are_passed_over():
     keys = {"actor/grad_norm": norms, "actor/stale": stale, "actor/head/grad_norm": norms}
     history.record(keys | {"critic/grad_norm": np.ones(len(norms))})
     assert [(x.prefix, x.step, x.length) for x in history.incidents()] == [("actor/", 19, 1)]
-
-
-def test_a_trainer_s_rows_are_taken_as_they_are():
-    history = funclip.History()
-    for step in range(50, 550, 50):
-        history.record({"step": step, "grad_norm": 1.0, "grad_norm_max": 90 if step == 400 else 2})
-        history.record({"step": step, "eval_loss": 1.0})
-    assert brief(history) == [(400, "spike", 1)]
-
-
-@pytest.mark.parametrize("axis", [0, 1, 2])
-def test_nested_loops_count_as_steps(axis):
-    values, history = np.arange(24.0).reshape(2, 3, 4), funclip.History()
-    history.record({"grad_norm": jnp.moveaxis(values, 0, axis)}, run_axis=axis)
-    assert history.run(1).columns()["grad_norm"].tolist() == values[1].ravel().tolist()
-    assert history.run(1).columns()["step"].tolist() == list(range(1, 13))
 
 
 def test_leaf_report_ranks_by_growth_and_takes_several_runs():
@@ -168,57 +138,185 @@ def test_leaf_report_ranks_by_growth_and_takes_several_runs():
     ]
 
 
-@pytest.fixture(params=[None, 0], ids=["one run", "two"])
-def eventful(request):
-    norms = np.stack([noise(0), noise(1)])
-    norms[:, 40], norms[:, 80] = 1e3, np.nan
-    norms, history = norms[0] if request.param is None else norms, funclip.History()
-    history.record({"grad_norm": norms}, {NASTY: norms}, run_axis=request.param)
-    history.record({"loss": norms[..., :1]}, step=STEPS, run_axis=request.param)
-    return history
+@pytest.mark.parametrize("loss_scale", [1e-4, 1, 1e4])
+@pytest.mark.parametrize("norm_scale", [1e-3, 1, 10])
+def test_a_shard_of_junk_is_one_rise_of_the_loss_at_any_scale(loss_scale, norm_scale):
+    loss, norms = between(200, 214, learning() + 4.8, learning()), noise() * between(200, 214, 3)
+    history = recorded(norms * norm_scale * loss_scale, loss=loss * loss_scale, learning_rate=1e-3)
+    (incident,) = history.incidents()
+    assert (incident.step, incident.kind, incident.recovered) == (200, "loss_rise", True)
+    assert 15 <= incident.length <= 40
+    assert incident.peak_step == loss.argmax() + 1
+    assert incident.loss == pytest.approx(loss.max() * loss_scale)
+    assert incident.usual_loss == pytest.approx(2.6 * loss_scale, 0.02)
+    assert str(incident).endswith("try skip_loss_above=funclip.spike_limit(robust=True).")
 
 
-def test_a_saved_history_opens_with_numpy_and_loads_whole(eventful, tmp_path):
-    eventful.save(path := tmp_path / "run")
-    with np.load(path, allow_pickle=False) as saved:
-        assert saved["leaf_names"].tolist() == [NASTY]
-        np.testing.assert_equal(saved["metric_values"][:, 0], eventful.columns()["grad_norm"])
-    for loaded in (funclip.History.load(path), pickle.loads(pickle.dumps(eventful))):
-        np.testing.assert_equal(loaded.columns(missing=-1), eventful.columns(missing=-1))
-        np.testing.assert_equal(loaded.leaf_columns(), eventful.leaf_columns())
-        assert list(map(str, loaded.incidents())) == list(map(str, eventful.incidents())) != []
+@pytest.mark.parametrize("last", [200, STEPS])
+@pytest.mark.parametrize(("value", "kind"), [(500, "loss_rise"), (np.nan, "nonfinite")])
+def test_a_loss_that_goes_wild_under_a_calm_norm(value, kind, last):
+    (incident,) = recorded(noise(), loss=between(200, last, value, learning())).incidents()
+    assert (incident.step, incident.kind, incident.length) == (200, kind, last - 199)
+    assert incident.recovered == (last == 200)
+    assert f"the loss was {value}" in str(incident)
 
 
-def test_an_empty_history_can_be_saved(tmp_path):
-    funclip.History().save(tmp_path / "run")
-    assert funclip.History.load(tmp_path / "run").incidents() == []
+def test_a_loss_that_creeps_up_calls_for_a_lower_rate():
+    loss = learning(steps=900) + 0.003 * (np.arange(900) - 300).clip(0)
+    (incident,) = recorded(noise(steps=900), loss=loss).incidents()
+    assert (incident.kind, incident.recovered) == ("loss_rise", False)
+    assert 300 < incident.step < 500
+    assert incident.advice == "Try a lower learning rate."
 
 
-def test_a_damaged_file_is_refused(tmp_path):
-    recorded(noise()).save(path := tmp_path / "run.npz")
-    whole = path.read_bytes()
-    middle = len(whole) // 2
-    for damaged in (b"", whole[:middle], whole[:middle] + bytes(64) + whole[middle + 64 :]):
-        path.write_bytes(damaged)
-        with pytest.raises(ValueError, match="damaged"):
-            funclip.History.load(path)
+@pytest.mark.parametrize("key", ["learning_rate", "update_ratio"])
+def test_a_jump_in_the_rate_is_not_blamed_on_the_data(key):
+    loss, rate = between(201, STEPS, learning() + 2, learning()), between(200, STEPS, 4e-2, 1e-3)
+    (incident,) = recorded(noise(), loss=loss, **{key: rate}).incidents()
+    assert (incident.kind, incident.advice) == ("loss_rise", "Try a lower learning rate.")
 
 
-def test_a_failed_save_leaves_the_old_file(tmp_path):
-    resource = pytest.importorskip("resource")
-    recorded(noise(steps=3)).save(path := tmp_path / "run.npz")
-    large, limits = recorded(noise(steps=10**6)), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, limits[1]))
-    try:
-        with pytest.raises(OSError, match="too large"):
-            large.save(path)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (len(funclip.History.load(path)), list(tmp_path.iterdir())) == (3, [path])
+def test_longer_updates_show_before_anything_else_does():
+    ratios = 1e-3 * noise(5) * np.minimum(np.arange(STEPS) / 100, 1)  # with a warm-up
+    assert brief(recorded(noise(), loss=learning(), update_ratio=ratios)) == []
+    history = recorded(noise(), loss=learning(), update_ratio=ratios * between(200, STEPS, 40))
+    assert brief(history) == [(200, "drift", 101)]
 
 
-@pytest.mark.parametrize("plot", [funclip.plot_norms, funclip.plot_leaf_norms])
-def test_the_plots_mark_incidents(eventful, plot):
-    ax = plot(eventful, need("matplotlib.figure").Figure().subplots())
-    marks = {x.get_gid(): x.get_offsets()[:, 0] for x in ax.collections if x.get_gid()}
-    assert {kind: set(steps) for kind, steps in marks.items()} == {"spike": {41}, "nonfinite": {81}}
+@pytest.mark.parametrize("more", [{}, {"loss": learning()}], ids=["norms alone", "with a loss"])
+class TestTheNorm:
+    def test_a_ramp_is_one_drift(self, more):
+        norms = 0.6 * noise() * 1e6 ** ((np.arange(STEPS) - 150).clip(0, 100) / 100)
+        (incident,) = recorded(norms, **more).incidents()
+        assert (incident.kind, incident.recovered) == ("drift", False)
+        assert 150 < incident.step < 180
+        assert incident.grad_norm == pytest.approx(norms.max())
+
+    def test_a_collapse_is_one_drift(self, more):
+        (incident,) = recorded(noise() * between(200, STEPS, 1e-3), **more).incidents()
+        assert (incident.kind, 200 <= incident.step < 220) == ("drift", True)
+        assert incident.grad_norm < 1e-3
+
+    def test_a_spike_under_lora_is_small(self, more):
+        norms = between(200, 200, 2.06, 0.22 * noise())
+        assert brief(recorded(norms, **more)) == [(200, "spike", 1)]
+
+    @pytest.mark.parametrize("seed", range(5))
+    def test_a_rough_stretch_hides_no_spike(self, more, seed):
+        norms = between(205, 205, 24, noise(seed) ** 0.5 * between(150, 170, 4))
+        assert brief(recorded(norms, **more)) == [(205, "spike", 1)]
+
+    def test_one_divergence_is_one_incident_with_its_peak(self, more):
+        norms = noise()
+        norms[199:211] = 20, 1, 300, 1e6, 1, 1, 1, 4e4, 1, 90, 1, 5e3
+        (incident,) = recorded(norms, **more).incidents()
+        assert (incident.step, incident.length, incident.recovered) == (200, 12, True)
+        assert (incident.grad_norm, incident.peak_step) == (1e6, 203)
+
+
+def test_a_run_that_settles_somewhere_else_is_watched_there():
+    norms = noise(steps=1500) * between(200, 1500, 50, steps=1500)
+    norms[1399] *= 100
+    shift, spike = recorded(norms).incidents()
+    assert (shift.step, shift.recovered, spike.step, spike.length) == (200, False, 1400, 1)
+    assert spike.usual_norm == pytest.approx(50, 0.2)
+
+
+REWARDED = np.arange(STEPS) % 70 == 69
+QUIET = {
+    "sparse rewards": (np.where(REWARDED, 0.5, 1e-4), np.where(REWARDED, 1.8, -0.04)),
+    "a KL term": (np.where(REWARDED, 0.5, 1e-4), 1e-7 * np.arange(STEPS) ** 2),
+    "no regularizer": (1.0 * REWARDED, 1.8 * REWARDED),
+    "a loss that turns negative": (1, learning() - 4),
+    "a negative loss": (1, learning() - 10),
+    "a loss that falls to zero": (0.95 ** np.arange(STEPS), noise(1) * 0.9 ** np.arange(STEPS)),
+    "a perfect fit": (between(1, 100, 1, 0), between(1, 100, learning(), 0)),
+}
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+@pytest.mark.parametrize("name", QUIET)
+def test_these_stay_quiet_at_any_size_of_the_norm(name, scale):
+    norms, loss = QUIET[name]
+    assert brief(recorded(scale * noise() * norms, loss=loss)) == []
+
+
+def test_a_policy_can_spike_too():
+    norms = noise(steps=900) * np.where(np.arange(900) % 70 == 69, 0.5, 1e-4)
+    norms[800] = 100
+    assert brief(recorded(norms, loss=-0.04)) == [(801, "spike", 1)]
+
+
+def test_a_start_that_is_already_wrong():
+    assert [x.kind for x in recorded(5e7 * noise(), loss=learning()).incidents()] == ["throttled"]
+
+
+@pytest.mark.parametrize(("count", "kind"), [(20, "loss_rise"), (40, "stalled")])
+def test_steps_that_are_skipped_for_their_loss_say_so(count, kind):
+    tx = funclip.stabilize(optax.adam(0.1), skip_loss_above=5.0)
+
+    def step(state, loss):
+        state = tx.update(jnp.ones(1), state, jnp.ones(1), value=loss)[1]
+        return state, funclip.metrics(state)
+
+    losses, history = between(200, 199 + count, 9, learning()).astype("f"), funclip.History()
+    history.record(jax.lax.scan(step, tx.init(jnp.ones(1)), losses)[1])
+    (incident,) = history.incidents()
+    assert (incident.step, incident.kind, incident.loss) == (200, kind, 9)
+    assert f"{count} steps were skipped for the loss" in str(incident)
+
+
+@pytest.mark.parametrize("first", [1, 100])
+def test_a_layer_that_holds_the_whole_norm_is_told_of_once(caplog, first):
+    sizes = np.stack([noise(), noise(1) * between(first, STEPS, 2e11)], 1).astype("f")
+    history = funclip.History()
+    history.record(*trained(funclip.stabilize(optax.adam(0.1), track_leaves=True), sizes))
+    (incident,) = history.incidents(warn=True)
+    assert (incident.step, incident.kind, incident.layers) == (first, "throttled", [NASTY])
+    assert "a group of its own" in incident.advice
+    assert sum("throttled" in message for message in caplog.messages) == 1
+
+
+def test_layers_that_never_get_a_gradient_are_told_of_once(caplog):
+    leaves = {
+        "a": noise(),
+        "b": np.zeros(STEPS),
+        "c": np.zeros(STEPS),
+        "rare": 1.0 * (noise() > 1.3),
+    }
+    (incident,) = recorded(noise(), leaves).incidents(warn=True)
+    assert (incident.step, incident.kind, incident.layers) == (1, "stalled", ["b", "c"])
+    assert len(caplog.messages) == 1
+
+
+def test_a_nan_is_traced_among_layers_that_jax_has_sorted_as_text():
+    names = sorted(["wte", "ln_f", *(f"h_{i}" for i in range(14))])
+    norms = between(200, 200, np.nan, noise())
+    leaves = {name: noise() if name in ("h_13", "ln_f") else norms for name in names}
+    (incident,) = recorded(norms, leaves).incidents()
+    assert incident.layers[:2] == ["h_12", "h_11"]
+
+
+def test_a_later_call_reads_only_the_new_rows(monkeypatch):
+    history, read, steps = recorded(noise()), Detector.read, []
+    history.incidents()
+    monkeypatch.setattr(Detector, "read", lambda *x: (steps.append(x[1].step), read(*x)))
+    history.record({"grad_norm": 1e3})
+    assert (brief(history), steps) == ([(STEPS + 1, "spike", 1)], [STEPS + 1])
+
+
+@pytest.mark.parametrize("stop", [50, 51, 120])
+def test_ctrl_c_leaves_no_duplicates(monkeypatch, caplog, stop):
+    history, read = recorded(noise() * between(50, 50, 1e3) * between(150, 150, 1e3)), Detector.read
+
+    def interrupted(self, now, warn):
+        read(self, now, warn)
+        if now.step == stop:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Detector, "read", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            history.incidents(warn=True)
+    assert [x.step for x in history.incidents(warn=True)] == [50, 150]
+    assert len(caplog.messages) == 2

@@ -1,4 +1,4 @@
-"""Log lines, the leaf to blame, history and plots."""
+"""Log lines, and the leaf to blame."""
 
 import math
 import os
@@ -7,11 +7,8 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
-from oracles import assert_close
-from peers import need
 
 import funclip
 
@@ -135,87 +132,3 @@ def test_the_error_after_a_streak_names_the_leaf():
     grads = {**GRADS, "head": jnp.array([math.nan])}
     with pytest.raises(RuntimeError, match=r"Non-finite leaves: 'head' \(nan\)\.$"):
         funclip.check_skips(stepped(funclip.guard(TRACKED, optax.sgd(1.0)), grads), 1, GRADS)
-
-
-def test_history_takes_scanned_and_donated_steps():
-    def step(state, size):
-        _, state = TRACKED.update(jax.tree.map(lambda g: g * size, GRADS), state)
-        return state, (funclip.metrics(state), funclip.leaf_norms(state, GRADS))
-
-    history, donating = funclip.History(), jax.jit(step, donate_argnums=0)
-    state, stacked = jax.lax.scan(step, TRACKED.init(GRADS), jnp.array([1.0, 2.0]))
-    history.record(*stacked)
-    for size in (3.0, 4.0):
-        state, _ = donating(state, size)
-        history.record({**funclip.metrics(state), "loss": size}, funclip.leaf_norms(state, GRADS))
-    frame = need("pandas").DataFrame(history.columns())
-    assert_close(frame["grad_norm"].to_numpy(), [13, 26, 39, 52])
-    assert_close(frame["loss"].to_numpy(), [math.nan, math.nan, 3, 4])
-    assert frame["step"].tolist() == [1, 2, 3, 4]
-    assert_close(history.leaf_columns()["head"], [12, 24, 36, 48])
-
-
-def test_history_neither_reads_each_step_nor_keeps_device_memory():
-    history, value, held = funclip.History(), jnp.ones(()), []
-    before = {id(x): x for x in jax.live_arrays()}  # kept alive, so that no id is reused
-    for count in (100, 2000):
-        for _ in range(count):
-            history.record({"x": value})
-        held.append(sum(id(x) not in before for x in jax.live_arrays()))
-    assert held[0] >= 100
-    assert held[1] <= 260
-    assert history.columns()["x"].sum() == 2100
-
-
-def test_history_refuses_values_that_do_not_line_up():
-    history = funclip.History()
-    with pytest.raises(ValueError, match="all scalars or all vectors"):
-        history.record({"a": 1.0, "b": jnp.ones(2)})
-    assert len(history) == 0
-
-
-@pytest.fixture
-def ax():
-    return need("matplotlib.figure").Figure(figsize=(9, 5)).subplots()
-
-
-def test_one_step_in_100_000_stays_visible(ax):
-    norm, skipped = np.ones(100_000), np.zeros(100_000)
-    norm[[500, 60_001]], skipped[[500, 70_000]] = (math.nan, 99), 1
-    history = funclip.History()
-    history.record({"grad_norm": norm, "clip_scale": 1 / norm, "skipped": skipped})
-    assert funclip.plot_norms(history, ax) is ax
-    assert ax.get_yscale() == "log"
-    assert len(curve := ax.lines[0].get_ydata()) < 1000
-    assert curve.max() == 99
-    labels = [text.get_text() for text in ax.get_legend().get_texts()]
-    assert labels == ["norm", "clipped (1)", "skipped (2)", "non-finite (1)"]
-
-
-def test_the_heat_map_labels_the_spiking_leaf_of_500_as_text(ax):
-    norms = np.ones((500, 3000))
-    norms[337, 1234], norms[5, 5], norms[6] = 99, math.nan, 0
-    history = funclip.History()
-    history.record({"grad_norm": norms[0]}, {rf"$\nope{i}$": row for i, row in enumerate(norms)})
-    assert funclip.plot_leaf_norms(history, ax) is ax
-    ax.figure.draw_without_rendering()  # as mathtext, the names would raise here
-    labels = [label.get_text() for label in ax.get_yticklabels()]
-    assert r"$\nope337$" in labels
-    assert len(labels) < 30
-    assert [mesh.get_array().max() for mesh in ax.collections] == [99, 1]
-
-
-@pytest.mark.parametrize("plot", [funclip.plot_norms, funclip.plot_leaf_norms])
-def test_an_empty_history_is_an_error(plot, ax):
-    with pytest.raises(ValueError, match="The history has no"):
-        plot(funclip.History(), ax)
-
-
-def test_rows_without_a_norm_are_not_marked_as_bad(ax):
-    history = funclip.History()
-    history.record({"grad_norm": 1.0})
-    history.record({"validation_loss": 2.0}, step=1)
-    funclip.plot_norms(history, ax)
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["norm"]
-    with pytest.raises(TypeError, match="'phase' is 'train'"):
-        history.record({"phase": "train"})

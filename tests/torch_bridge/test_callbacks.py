@@ -1,6 +1,7 @@
 """The callbacks in real trainers, against the trainers' own clipping and against the wrapper."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -81,7 +82,7 @@ def test_the_trainer_gets_the_weights_of_its_own_clipping(tmp_path, precision):
     ours, theirs = ([x["grad_norm"] for x in found] for found in (logs, their_logs))
     overflows = [not math.isfinite(norm) for norm in theirs]
     assert any(overflows) == ("fp16" in precision)
-    assert [entry["skipped"] for entry in logs] == overflows
+    assert [entry["recent_skips"] for entry in logs] == overflows
     assert_close(*([x for x in norms if math.isfinite(x)] for norms in (ours, theirs)), 1e-3)
     assert set(callback.leaf_norms()) == set(dict(trainer.model.named_parameters()))
 
@@ -91,7 +92,7 @@ def test_the_trainer_measures_nothing_and_tensorboard_has_our_metrics(tmp_path, 
     _, logs, trainer, _ = hugging_face(tmp_path, FIXED, report_to="tensorboard")
     events = need("tensorboard.backend.event_processing.event_accumulator")
     read = events.EventAccumulator(str(next(tmp_path.glob("**/events.*")))).Reload()
-    for name in ("grad_norm", "clip_scale"):
+    for name in ("grad_norm", "recent_clip_rate", "incidents"):
         assert_close([x.value for x in read.Scalars(f"train/{name}")], [x[name] for x in logs])
     assert not {"log", "_get_grad_norm"} & {
         k for k, x in vars(trainer).items() if not hasattr(x, "__self__")
@@ -103,14 +104,15 @@ def test_the_trainer_resumes_and_meets_a_spike(tmp_path, options):
     weights, logs, *_ = hugging_face(tmp_path / "a", ADAPTIVE, options)
     checkpoint = str(tmp_path / "a" / f"checkpoint-{STOP}")
     assert_close(hugging_face(tmp_path / "b", ADAPTIVE, options, resume=checkpoint)[0], weights, 0)
-    assert logs[6]["clip_scale"] < 0.01
-    assert logs[-1]["skipped_total"] == len(options)
+    assert logs[6]["clip_threshold"] < 0.01 * logs[6]["grad_norm"]
+    assert sum(entry["recent_skips"] for entry in logs) == len(options)
 
 
 def test_the_trainer_judges_the_loss_that_it_logs(tmp_path):
-    _, logs, *_ = hugging_face(tmp_path, FIXED, {"skip_loss_above": 100.0})
-    assert_close(*([entry[key] for entry in logs] for key in ("judged_loss", "loss")), 1e-3)
-    assert [entry["step"] - 1 for entry in logs if entry["skipped_loss"]] == [SPIKE]
+    _, logs, _, callback = hugging_face(tmp_path, FIXED, {"skip_loss_above": 100.0})
+    assert_close(callback.history()["loss"], [entry["loss"] for entry in logs], 1e-3)
+    assert_close(callback.metrics()["judged_loss"], logs[-1]["loss"], 1e-3)
+    assert [entry["step"] - 1 for entry in logs if entry["recent_skips"]] == [SPIKE]
 
 
 def test_the_trainer_refuses_what_would_protect_nothing(tmp_path):
@@ -149,8 +151,9 @@ def test_lightning_gets_the_weights_of_its_own_clipping(tmp_path, precision):
     model = need("lightning_model").Model(fused="fused" in precision)
     weights, callback = fit(tmp_path / "a", FIXED, model=model, **settings())
     assert_close(weights, fit(tmp_path / "b", gradient_clip_val=0.5, **settings())[0], 1e-4, 1e-5)
-    logged = need("pandas").read_csv(next(tmp_path.glob("a/**/metrics.csv"))).iloc[-1]
-    assert_close([logged["clipped_grad_norm"], logged["skipped_total"]], [0.5, precision[0] == "1"])
+    logged = need("pandas").read_csv(next(tmp_path.glob("a/**/metrics.csv")))
+    assert set(logged["clip_threshold"]) == {0.5}
+    assert logged["recent_skips"].sum() == (precision[0] == "1")
     assert "net.0.weight" in callback.leaf_norms()
 
 
@@ -171,6 +174,7 @@ def test_lightning_skips_as_the_wrapper_does_under_ddp_spawn(tmp_path, monkeypat
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     options, make = {"skip_above": 1000.0}, need("lightning_model").Model
     weights, _ = fit(tmp_path / "a", ADAPTIVE, options, strategy="ddp_spawn", devices=2)
+    assert funclip.History.load(tmp_path / "a/lightning_logs/version_0")["skipped"].sum() == 1
     model = make(lambda inner: wrapped(inner, **options))
     assert_close(weights, fit(tmp_path / "b", model=model)[0], 1e-5, 1e-7)
 
@@ -293,6 +297,12 @@ def test_lightning_s_second_optimizer_may_start_late(tmp_path, options):
     _, callback = fit(tmp_path, FIXED, options, model=Model(), **settings)
     states = [x["state"] for x in callback.state_dict()["optimizers"]]
     assert [state["clip_state/step_count"] for state in states] == [2, 4]
+    for history in (
+        callback.history(),
+        funclip.History.load(tmp_path / "lightning_logs/version_0"),
+    ):
+        assert [sum(history[f"{i}/grad_norm"] > 0) for i in (0, 1)] == [2, 4]
+        assert {"0/net.0.bias", "1/net.2.bias"} <= set(history.leaf_columns())
 
 
 def test_lightning_keeps_a_module_s_own_grad_norm(tmp_path):
@@ -303,7 +313,7 @@ def test_lightning_keeps_a_module_s_own_grad_norm(tmp_path):
     fit(tmp_path, FIXED, model=Model())
     logged = need("pandas").read_csv(next(tmp_path.glob("**/metrics.csv")))
     assert set(logged["grad_norm"].dropna()) == {-1}
-    assert logged["clip_scale"].count() == END
+    assert logged["clip_threshold"].count() == END
 
 
 def test_lightning_forgets_a_checkpoint_that_it_only_validated(tmp_path):
@@ -358,9 +368,45 @@ def test_what_happens_between_log_lines_leaves_a_trace(tmp_path, caplog, trainer
         logs = run.state.log_history[:3]
     spike, nan = callback.incidents()
     assert (spike.step, spike.layers[0], nan.step) == (17, "net.0.2.bias", 23)
-    assert [x.message for x in caplog.records if x.name == "funclip"] == [str(spike), str(nan)]
+    warned = [x.message for x in caplog.records if x.name == "funclip"]
+    assert warned == [str(replace(x, recovered=False)) for x in (spike, nan)]
+    assert [x["incidents"] for x in logs] == [0, 1, 2]
+    assert logs[1].get("incident") == ("spike at step 17" if trainer == "huggingface" else None)
+    ours = {"grad_norm", "grad_norm_max", "clip_threshold", "recent_clip_rate", "recent_skips"}
+    assert logs[0].keys() - {"step", "epoch", "loss", "learning_rate"} == {*ours, "incidents"}
     assert [x["grad_norm_max"] > 100 for x in logs] == [False, True, False]
     assert [x["recent_skips"] for x in logs] == [0, 0, 1]
     recent = sum(x["recent_clip_rate"] for x in logs) / 3
-    assert recent == pytest.approx(logs[-1]["clip_rate"])
+    assert recent == pytest.approx(callback.metrics()["clip_rate"])
     assert net[1].running_mean.isfinite().all()
+
+
+@pytest.mark.parametrize("folder", ["a", "b"], ids=["in place", "elsewhere"])
+def test_the_trainer_s_record_carries_on_from_the_checkpoint(tmp_path, folder):
+    _, logs, _, whole = hugging_face(tmp_path / "a", "stabilize")
+    assert_close(funclip.History.load(tmp_path / "a")["loss"], [x["loss"] for x in logs], 1e-3)
+    resume = str(tmp_path / "a" / f"checkpoint-{STOP}")
+    *_, resumed = hugging_face(tmp_path / folder, "stabilize", resume=resume)
+    for history in (resumed.history(), funclip.History.load(tmp_path / folder)):
+        assert list(history) == list(whole.history())
+        assert_close(history.leaf_columns(), whole.history().leaf_columns(), 0)
+        assert [(x.step, x.kind) for x in history.incidents()] == [(SPIKE + 1, "spike")]
+    assert not list(tmp_path.glob("**/earlier-*"))
+    from_its_log = funclip.History.load(tmp_path / folder / f"checkpoint-{END}")
+    assert [x.step for x in from_its_log.incidents()] == [SPIKE + 1]
+
+
+def test_lightning_s_record_follows_a_resume_into_its_new_folder(tmp_path):
+    settings = {"accumulate_grad_batches": 1}
+    fit(tmp_path, "stabilize", max_epochs=1, limit_train_batches=SPIKE + 1, **settings)
+    _, callback = fit(tmp_path, "stabilize", resume=next(tmp_path.glob("**/*.ckpt")), **settings)
+    history = funclip.History.load(tmp_path / "lightning_logs" / "version_1")
+    assert history["step"].tolist() == list(range(1, END + 1))
+    assert_close(history["loss"][0], loss_at(mlp(), 0))
+    assert [x.step for x in history.incidents()] == [x.step for x in callback.incidents()] == [7]
+
+
+@pytest.mark.parametrize("options", [{"record": False}, {"incidents": False}])
+def test_a_callback_may_write_no_record(tmp_path, options):
+    hugging_face(tmp_path, "stabilize", options)
+    assert not list(tmp_path.glob("**/*.rows"))

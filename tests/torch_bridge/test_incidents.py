@@ -6,6 +6,7 @@ from tensors import batch, holding, mlp
 
 import funclip
 from funclip import bridge
+from funclip._incidents.detector import Detector
 
 
 def train(model, optimizer, steps, faults=None, history=None):
@@ -82,15 +83,83 @@ def test_a_run_that_only_skips_is_heard_of_and_fails_check_skips(caplog):
     funclip.check_skips(optimizer)
     for _ in range(100):
         optimizer.step()
-    assert [x.kind for x in optimizer.incidents()] == ["nonfinite", "stalled"]
-    assert len(caplog.messages) == 4
+    assert [x.kind for x in optimizer.incidents()] == ["stalled"]
+    assert len(caplog.messages) == 3
     with pytest.raises(RuntimeError, match=r"last 100 steps.*'w'"):
         funclip.check_skips(optimizer)
 
 
-def test_incidents_take_bounded_memory():
+def test_incidents_take_bounded_memory(monkeypatch):
+    monkeypatch.setattr(Detector.__init__, "__defaults__", (None, "", 2))
     optimizer = bridge.stabilize(torch.optim.SGD(params := holding([1.0])))
-    for step in range(2010):
-        params[0].grad.fill_(torch.nan if step % 2 else 1)
+    for step in range(1, 41):
+        params[0].grad.fill_(1 if step % 10 else torch.nan)
         optimizer.step()
-    assert [x.step for x in optimizer.incidents()] == list(range(12, 2011, 2))
+    assert [x.step for x in optimizer.incidents()] == [30, 40]
+
+
+def regress(model, optimizer, steps, wrong=(), way="value"):
+    """The targets of the `wrong` steps have another sign."""
+    for step in steps:
+        x = batch(step)
+
+        def closure(x=x, sign=-1 if step in wrong else 1):
+            optimizer.zero_grad()
+            loss = (model(x) - sign * (3 + 0.5 * x[:, :3].sin())).square().mean()
+            loss.backward()
+            return loss
+
+        if way == "closure":
+            optimizer.step(closure)
+        else:
+            loss = closure()
+            optimizer.step(value=loss.item() if way == "number" else loss)
+            loss.detach().zero_()  # as a loop that reuses a tensor for its sum would
+
+
+@pytest.mark.parametrize("way", ["value", "number", "closure"])
+def test_wrong_labels_are_a_rise_of_the_loss(cpu_route, way):
+    model = mlp()
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters(), 0.03, fused=True))
+    regress(model, optimizer, range(1, 71), wrong=range(60, 65), way=way)
+    (incident,) = optimizer.incidents()
+    assert (incident.step, incident.kind) == (60, "loss_rise")
+    assert incident.loss == pytest.approx(36, 0.2)
+    assert incident.advice.startswith("Look at the data")
+
+
+def test_steps_that_are_skipped_for_their_loss_say_so():
+    model = mlp()
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters(), 0.03), skip_loss_above=20.0)
+    regress(model, optimizer, range(1, 90), wrong=range(60, 80))
+    (incident,) = optimizer.incidents()
+    assert "20 steps were skipped for the loss" in str(incident)
+
+
+def test_a_jump_in_the_rate_is_seen_in_the_optimizer():
+    model = mlp()
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters(), 0.03))
+    regress(model, optimizer, range(1, 60))
+    optimizer.param_groups[0]["lr"] *= 100
+    regress(model, optimizer, range(60, 70))
+    (incident,) = optimizer.incidents()
+    assert str(incident).endswith("Try a lower learning rate.")
+    assert "learning rate had grown 100x" in incident.account
+
+
+def test_a_layer_without_a_gradient_is_told_of_unless_it_is_frozen():
+    model = torch.nn.ModuleDict({"net": mlp(), "unused": torch.nn.Linear(1, 1)})
+    model["net"][0].requires_grad_(False)
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()), model=model)
+    regress(model["net"], optimizer, range(120))
+    assert [x.layers for x in optimizer.incidents()] == [["unused.weight", "unused.bias"]]
+
+
+@pytest.mark.parametrize("value", [torch.ones(2), "1.5", 1j])
+def test_a_value_that_is_no_loss_is_refused_before_the_step(value):
+    optimizer = bridge.stabilize(torch.optim.SGD(params := holding([5.0])))
+    with pytest.raises(ValueError, match="value must be the loss"):
+        optimizer.step(value=value)
+    assert params[0].grad == 5
+    optimizer.step(lambda: value)  # a closure may return anything
+    assert "loss" not in optimizer.history()

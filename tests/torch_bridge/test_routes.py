@@ -102,7 +102,7 @@ def under_a_scaler(optimizer):
 
 def in_a_callback():
     callback, params = Callback.stabilize(incidents=False), model(2)
-    callback._bind(torch.nn.ParameterList(), [torch.optim.AdamW(params, fused=True)], None)
+    callback._bind(torch.nn.ParameterList(), [torch.optim.AdamW(params, fused=True)], None, None)
     return lambda: (callback._clip(0, 1, None), callback._log_line(True))
 
 

@@ -1,0 +1,79 @@
+"""What users are told."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self, get_args
+
+# From the mildest to the worst. An incident has the worst kind that any of its steps had.
+Kind = Literal["drift", "spike", "throttled", "loss_rise", "nonfinite", "stalled"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+RUNNING_STATISTICS = (
+    "Running statistics, as in BatchNorm, may still be spoiled: in torch pass model=, and for "
+    'flax\'s batch_stats see "Running statistics" in the manual.'
+)
+
+
+@dataclass(frozen=True)
+class Incident:
+    """A stretch of steps that one cause hurt. `str` gives the line that is logged.
+
+    Attributes:
+        step: where it began, from 1.
+        kind: "spike", "loss_rise", "drift", "nonfinite", "stalled" or "throttled".
+        grad_norm: the peak of the norm before clipping; in a collapse, its low.
+        usual_norm: the median of the norms before it, or NaN if there were too few.
+        layers: up to five names, of those to look at first.
+        length: how many steps it has lasted.
+        run: under `vmap`, which run.
+        prefix: with several optimizers or clippers, that of this one's metrics.
+        account: what happened, and what was done about it.
+        peak_step: where it was worst.
+        loss: the peak of the loss, or None if that isn't known.
+        usual_loss: the median of the losses before it, or None.
+        recovered: whether the run has come back to where it was.
+        advice: the next thing to try, if the evidence points to one.
+    """
+
+    step: int
+    kind: Kind
+    grad_norm: float
+    usual_norm: float
+    layers: list[str]
+    length: int = 1
+    run: int | None = None
+    prefix: str = ""
+    account: str = ""
+    peak_step: int | None = None
+    loss: float | None = None
+    usual_loss: float | None = None
+    recovered: bool = False
+    advice: str = ""
+
+    def __str__(self) -> str:
+        where = f"step {self.step}" + (f", for {self.length} steps" if self.length > 1 else "")
+        where += "" if self.run is None else f", in run {self.run}"
+        where += f", of {self.prefix.removesuffix('/')!r}" if self.prefix else ""
+        sentences = self.account, "The run recovered." if self.recovered else "", self.advice
+        return f"funclip: {self.kind} at {where}: {' '.join(filter(None, sentences))}"
+
+    @classmethod
+    def from_json(cls, saved: Any) -> Self:
+        """From `vars` of one, as a file had it. Raises a TypeError if that is no incident."""
+        self = cls(**saved)
+        kinds: dict[str, Any] = {x.name: x.type for x in fields(cls)} | {
+            "kind": str,
+            "layers": list,
+        }
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"an incident's {name} is {getattr(self, name)!r}")
+        if self.kind not in KINDS:
+            raise TypeError(f"an incident's kind is {self.kind!r}")
+        return self
+
+
+def compared(name: str, value: float, usual: float, at: int | None = None) -> str:
+    """As in "the loss was 7.4 at step 303, and is usually 2.6."."""
+    when = "" if at is None else f" at step {at}"
+    ending = "." if math.isnan(usual) else f", and is usually {usual:.3g}."
+    return f"the {name} was {value:.3g}{when}{ending}"

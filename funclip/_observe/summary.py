@@ -1,0 +1,99 @@
+"""What a report says of a run, in words and tables."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from funclip._incidents.layers import grown, in_model_order, times
+from funclip._observe.recorded import Run, Steps, steps_in
+
+_MOST_INCIDENTS, _MOST_LAYERS, _MOST_LIMITS = 50, 30, 6
+
+
+class Section(NamedTuple):
+    title: str
+    lines: Sequence[str] = ()
+    table: Sequence[Sequence[str]] = ()  # its first row has the headings
+
+
+def overview(run: Run) -> list[str]:
+    return [f"{_label(steps)}{' '.join(_sentences(steps))}" for steps in steps_in(run.rows)]
+
+
+def sections(run: Run) -> list[Section]:
+    limits = [_other_limits(steps) for steps in steps_in(run.rows) if steps.run in (None, 0)]
+    return [x for x in (_incidents(run), *limits, _layers(run)) if x is not None]
+
+
+def _label(steps: Steps) -> str:
+    parts = repr(steps.prefix.removesuffix("/")) if steps.prefix else "", f"run {steps.run}"
+    label = ", ".join(filter(None, parts[: 1 if steps.run is None else 2]))
+    return f"{label}: " if label else ""
+
+
+def _sentences(steps: Steps) -> Iterator[str]:
+    numbers, losses, norms = steps.get("step"), steps.get("loss"), steps.get("grad_norm")
+    yield f"Steps {numbers.min():,.0f} to {numbers.max():,.0f}"
+    if (losses := losses[np.isfinite(losses)]).size:
+        count = min(max(1, losses.size // 20), 32)
+        first, last = np.median(losses[: min(count, 5)]), np.median(losses[-count:])
+        yield f"took the loss from {first:.3g} to {last:.3g}."
+    else:
+        yield "have no loss recorded, so a rise in it goes unseen."
+    if (finite := norms[np.isfinite(norms)]).size:
+        peak = np.nanmax([finite.max(), *steps.get("grad_norm_max")])
+        yield f"The gradient norm was usually {np.median(finite):.3g}, and at most {peak:.3g}."
+    if steps.columns.keys() & {"clip_scale", "recent_clip_rate"}:
+        clips, skips = steps.count_clips().sum(), steps.count_skips().sum()
+        yield f"Clipped: {clips / steps.strides().sum():.1%} of the steps. Skipped: {skips:,.0f}."
+
+
+def _incidents(run: Run) -> Section:
+    lines = [str(incident).removeprefix("funclip: ") for incident in run.incidents]
+    if (more := len(lines) - _MOST_INCIDENTS) > 0:
+        half = _MOST_INCIDENTS // 2
+        lines[half:-half] = [f"{more:,} more are in history.incidents()."]
+    return Section("Incidents", lines or ["None."])
+
+
+def _other_limits(steps: Steps) -> Section | None:
+    norms, used = steps.get("grad_norm"), steps.get("clip_threshold")[-1]
+    norms = norms[np.isfinite(norms)]
+    if not (norms > 0).any():
+        return None
+    # 1, 3, 10, 30 and so on, from just under the usual norm to just over the largest.
+    low, high = 2 * np.log10([np.median(norms[norms > 0]), norms.max()])
+    halves = np.arange(np.floor(low) - 1, np.ceil(high) + 1)[:_MOST_LIMITS]
+    limits = {float(f"{3 if x % 2 else 1}e{x // 2:.0f}") for x in halves}
+    used = float(f"{used:.6g}")
+    table = [["Limit", "Norms above it", "Share", "Median factor on those"]]
+    for limit in sorted(limits | {1.0} | ({used} if 0 < used < np.inf else set())):
+        above = norms[norms > limit]
+        factor = f"{limit / np.median(above):.2g}" if above.size else ""
+        name = f"{limit:g}" + (" (in use)" if limit == used else "")
+        table.append([name, f"{above.size:,}", f"{above.size / norms.size:.1%}", factor])
+    note = f"On the {norms.size:,} recorded norms. Another limit would have changed later ones."
+    return Section(f"{_label(steps)}What another limit would have clipped", [note], table)
+
+
+def _layers(run: Run) -> Section | None:
+    names, rows, values, recorded = run.rows.leaves
+    if not (names and rows.size):
+        return None
+    is_finite = np.isfinite(values) & recorded
+    usual = np.ma.median(np.ma.masked_array(values, ~is_finite), axis=1).filled(0)
+    finite = np.where(is_finite, values, 0)
+    peak, steps = finite.max(axis=1), run.rows.steps[rows][finite.argmax(axis=1)]
+    growth, bad = grown(peak, usual), (recorded & ~is_finite).sum(axis=1)
+    place = {name: i for i, name in enumerate(names)}
+    blamed = [place[x] for incident in run.incidents for x in incident.layers[:1] if x in place]
+    shown = set(list(dict.fromkeys([*blamed, *np.argsort(-growth).tolist()]))[:_MOST_LAYERS])
+    table = [["Layer", "Usual norm", "Largest", "At step", "Over usual", "Not finite"]]
+    for i in filter(shown.__contains__, in_model_order(names)):
+        largest = (
+            [f"{peak[i]:.3g}", f"{steps[i]:,}", times(growth[i])] if peak[i] else ["0", "", ""]
+        )
+        table.append([names[i], f"{usual[i]:.3g}", *largest, f"{bad[i]:,}" if bad[i] else ""])
+    note = f"The {len(shown)} of {len(names):,} that stood out most, in the model's order."
+    return Section("Layers", [note] if len(shown) < len(names) else [], table)
