@@ -8,6 +8,7 @@ import many_leaves
 import optax
 import optax_step
 import per_example
+import record
 import torch
 import torch_clip
 import torch_examples
@@ -29,6 +30,7 @@ TABLES = {
     "wrapper": torch_step.speed,
     "stabilize": torch_step.stabilize,
     "incidents": torch_step.incidents,
+    "record": record.size,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,
     "compile": many_leaves.compile_time,

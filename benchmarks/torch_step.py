@@ -1,11 +1,13 @@
 """GradientClippingOptimizer against torch's recipe around the same optimizer."""
 
+import tempfile
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
-from harness import in_turn, parameters, transformer
+from harness import REHEARSAL, in_turn, parameters, transformer
 from tables import Row, versus
 from torch import Tensor
 from torch_clip import MODELS, Still, Work, ratio_cells
@@ -70,13 +72,16 @@ def _stabilize_times(work: Work, limit: float, device: str) -> tuple[float, floa
 
 
 def incidents(device: str) -> Iterator[Row]:
-    """What watching for incidents and keeping the buffers add to a training step."""
+    """What incidents, the record on disk and keeping the buffers add to a training step."""
     import transformers as hf
 
     tokens, images = torch.randint(50257, (2, 128)), torch.randn(16, 3, 224, 224)
     resnet = hf.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
     gpt2 = hf.GPT2LMHeadModel(hf.GPT2Config())
     yield _watching("GPT-2 small, 2 x 128 tokens", gpt2, tokens, tokens, device)
+    few = tokens % 1000
+    small = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=1000, n_embd=128, n_layer=4, n_head=4))
+    yield _watching("A GPT of 1M values, 2 x 128 tokens", small, few, few, device)
     classifier, labels = hf.ResNetForImageClassification(resnet), torch.arange(16) % 2
     yield _watching("ResNet-18, 16 images", classifier, images, labels, device)
 
@@ -92,9 +97,17 @@ def _watching(name: str, model: Any, inputs: Tensor, labels: Tensor, device: str
         optimizer.step()
 
     whole = in_turn({"step": train}, device, 5)["step"]
-    on = bridge.stabilize(Still(params, {}), model=model)
-    off = bridge.stabilize(Still(params, {}), incidents=False)
-    times = in_turn({"on": on.step, "off": off.step}, device, 201)
-    added = times["on"] - times["off"]
+    off, loss = bridge.stabilize(Still(params, {}), incidents=False), torch.ones((), device=device)
+
+    def fifty_steps(wrapper: bridge.GradientClippingOptimizer) -> None:
+        for _ in range(1 if REHEARSAL else 50):  # one of them writes to the disk
+            wrapper.step(value=loss)
+
+    with tempfile.TemporaryDirectory() as folder:
+        on = bridge.stabilize(Still(params, {}), model=model, record=folder)
+        contestants = {"on": partial(fifty_steps, on), "off": partial(fifty_steps, off)}
+        times = in_turn(contestants, device, 15)
+        on.history()  # so that nothing is left to write
+    added = (times["on"] - times["off"]) / 50
     cells = {"A step, ms": f"{whole:.0f}", "Added, ms": f"{added:.2f}"}
     return {"Model": name, **cells, "Share": f"{added / whole:.2%}"}

@@ -37,9 +37,9 @@ class Report(transformers.TrainerCallback):
                 f"step {state.global_step:3}  loss {logs['loss']:6.3f}"
                 f"  norm {logs['grad_norm']:6.2f}  limit {logs['clip_threshold']:5.2f}"
                 + "  skipped"
-                * int(logs["skipped"])
+                * int(logs["recent_skips"])
             )
-            if logs["skipped"]:
+            if logs["recent_skips"]:
                 print(funclip.leaf_report(clipping.leaf_norms(), top=3))
 
     def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:

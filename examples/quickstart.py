@@ -46,7 +46,7 @@ def train_with_torch() -> Steps:
         loss.backward()
         if step == SPIKE:
             named[0][1].grad *= 1000
-        optimizer.step()
+        optimizer.step(value=loss)
         yield loss.detach(), optimizer.metrics()
 
 

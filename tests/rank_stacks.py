@@ -18,6 +18,7 @@ from tensors import holding, mlp
 
 import funclip
 from funclip import bridge
+from funclip.bridge._callback import Callback
 
 
 def two_optimizers(model):
@@ -137,3 +138,15 @@ def a_copy_is_split_over_the_same_groups():
     assert twin() == 5
     with pytest.raises(TypeError, match="Process groups"):
         pickle.dumps(clipper)
+
+
+def bad_data_on_one_rank_is_told_and_recorded_by_the_first(folder):
+    callback, params = Callback.stabilize(), holding([1.0])
+    callback._bind(torch.nn.ParameterList(), [torch.optim.SGD(params)], None, folder / mine(*"ab"))
+    for step in range(1, 51):
+        callback._note_loss(torch.tensor(2.0 + mine(0, 10) * (step > 40)))
+        callback._clip(0, step, scaler=None)
+    assert [(x.step, x.kind, x.loss) for x in callback.incidents()] == [(41, "loss_rise", 7)]
+    assert len(callback.history()) == 50
+    dist.barrier()
+    assert [x.name for x in folder.iterdir()] == ["a"]

@@ -203,10 +203,10 @@ class History:
 
     def _rows(self, start: int = 0, with_leaves: bool = True) -> Rows:
         count = len(self) - start
-        runs = np.array(self._runs[start:]) if self._runs else None
+        runs = np.array(self._runs[start:], int) if self._runs else None
         leaves = self._leaves.read(start if with_leaves else len(self))
         metrics = self._metrics.read(start).dense(count, start)
-        return Rows(np.array(self._steps[start:]), runs, metrics, leaves)
+        return Rows(np.array(self._steps[start:], int), runs, metrics, leaves)
 
     def _dicts(self, start: int) -> Iterator[dict[str, float]]:
         steps, runs, metrics, _ = self._rows(start, with_leaves=False)

@@ -98,6 +98,9 @@ class TestTwoRanks:
     def test_who_waits(self, run):
         run(parts.under_fsdp2_even_a_fused_step_waits_once, route=Route.DEVICE)
 
+    def test_a_callback_sees_the_loss_of_every_rank(self, run, tmp_path):
+        run(stacks.bad_data_on_one_rank_is_told_and_recorded_by_the_first, tmp_path)
+
     def test_a_deep_copy(self, run):
         run(stacks.a_copy_is_split_over_the_same_groups)
 
