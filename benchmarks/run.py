@@ -30,6 +30,7 @@ TABLES = {
     "wrapper": torch_step.speed,
     "stabilize": torch_step.stabilize,
     "incidents": torch_step.incidents,
+    "suspects": torch_step.suspects,
     "record": record.size,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,

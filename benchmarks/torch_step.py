@@ -1,7 +1,8 @@
 """GradientClippingOptimizer against torch's recipe around the same optimizer."""
 
+import copy
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from typing import Any
@@ -111,3 +112,40 @@ def _watching(name: str, model: Any, inputs: Tensor, labels: Tensor, device: str
     added = (times["on"] - times["off"]) / 50
     cells = {"A step, ms": f"{whole:.0f}", "Added, ms": f"{added:.2f}"}
     return {"Model": name, **cells, "Share": f"{added / whole:.2%}"}
+
+
+def suspects(device: str) -> Iterator[Row]:
+    """A whole training step with track_examples, against one without."""
+    import peft
+    import transformers as hf
+
+    sizes: dict[str, Any] = {"hidden_size": 384, "num_hidden_layers": 8, "num_attention_heads": 6}
+    llama = hf.LlamaConfig(vocab_size=8192, intermediate_size=1024, **sizes)
+    models = {
+        "GPT-2 small": hf.GPT2LMHeadModel(hf.GPT2Config()),
+        "LoRA on GPT-2 small": peft.get_peft_model(
+            hf.GPT2LMHeadModel(hf.GPT2Config()), peft.LoraConfig(fan_in_fan_out=True)
+        ),
+        "LoRA on a Llama of 20M values": peft.get_peft_model(
+            hf.LlamaForCausalLM(llama), peft.LoraConfig()
+        ),
+    }
+    tokens = torch.randint(8192, (4, 64), device=device)
+    for name, model in models.items():
+        twin = copy.deepcopy(model.to(device), {id(p): p for p in model.parameters()})
+        steps = {"on": _training(model, tokens, True), "off": _training(twin, tokens, False)}
+        times = in_turn(steps, device, 41)
+        added = f"{times['on'] / times['off'] - 1:+.1%}"
+        yield {"Model, 4 x 64 tokens": name, "A step, ms": f"{times['off']:.0f}", "Added": added}
+
+
+def _training(model: Any, tokens: Tensor, track_examples: bool) -> Callable[[], None]:
+    inner = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-6, fused=True)
+    optimizer = bridge.stabilize(inner, model=model, track_examples=track_examples)
+
+    def step() -> None:
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimizer.step(value=loss)
+        optimizer.zero_grad()
+
+    return step

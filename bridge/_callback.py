@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
 from funclip._incidents.incident import Incident
+from funclip._incidents.suspects import Suspect
 from funclip._observe.history import History
 from funclip._observe.log_lines import log_interval
 from funclip._observe.record import joined
@@ -19,7 +20,7 @@ from funclip._observe.record_folder import IN_A_TRAINERS_FOLDER
 from funclip._steps.limits import Limit
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling, is_unscaled
 from funclip.bridge._compat.trainers import HIDDEN
-from funclip.bridge._distributed.collectives import mean_over_ranks, rank
+from funclip.bridge._distributed.collectives import barrier, mean_over_ranks, rank
 from funclip.bridge._engine.engine import Engine
 from funclip.bridge._engine.options import (
     MAX_SKIPS,
@@ -49,6 +50,7 @@ class Callback:
         restart_on_mismatch: bool = False,
         incidents: bool = True,
         record: bool | str | os.PathLike[str] = True,
+        track_examples: bool = False,
     ) -> None:
         self._folder = None if record is True else as_folder(record, may_watch=incidents)
         self._uses_trainers_folder = record is True and incidents
@@ -61,6 +63,8 @@ class Callback:
                 skip_nonfinite, skip_above, skip_loss_above, max_consecutive_skips
             ),
             incidents=incidents,
+            track_examples=track_examples,
+            is_in_a_trainer=True,
         )
         self._engines: list[Engine] = []  # one for each optimizer
         self._losses: list[Tensor] = []  # of the backward passes that led to this step
@@ -100,6 +104,19 @@ class Callback:
         pairs = zip(_prefixes(len(self._engines)), self._engines, strict=True)
         return History._of(joined({prefix: x.journal().saved() for prefix, x in pairs}))
 
+    def suspects(self, top: int = 20) -> list[Suspect]:
+        """The run's worst examples, worst first, whether or not their steps were hurt.
+
+        It needs `track_examples=True`. At most 100 are kept. Any rank may ask by itself.
+        """
+        self._check_started()
+        return self._engines[0].suspects(top)
+
+    def batches(self) -> dict[int, list[Any]]:
+        """By step, this rank's inputs where the last four incidents had their worst examples."""
+        self._check_started()
+        return self._engines[0].batches()
+
     def _check_skips(self, most: int) -> None:
         for engine in self._engines:
             engine.check_skips(most)
@@ -120,9 +137,12 @@ class Callback:
         return self._merged(lines)
 
     def _finish(self) -> None:
-        """Warn of what is still unread, write it, and let go of the model's buffers."""
+        """Warn of what is still unread, write it, and let go of the model."""
         for engine in self._engines:
             engine.buffers = None
+            if engine.tracker is not None:
+                engine.tracker.hooks.remove()
+                barrier()  # so that every rank has posted its last suspects
             if self._options.incidents:
                 engine.journal().write()
 
@@ -154,6 +174,8 @@ class Callback:
                 )
         if saved is not None and len(saved) != len(optimizers):
             raise ValueError(f"The state is for {len(saved)} optimizers, not {len(optimizers)}.")
+        if self._options.track_examples and len(optimizers) > 1:
+            raise ValueError("track_examples can't tell whose a pass is, with several optimizers.")
         folder, engines = self._record_folder(trainers_folder), []
         for optimizer, prefix in zip(optimizers, _prefixes(len(optimizers)), strict=True):
             own = folder / f"optimizer-{prefix}" if folder and prefix else folder
@@ -196,7 +218,10 @@ class Callback:
         self._has_used_losses = True
         scaling = _unscale_(scaler, engine.owner)
         result = engine.clip(scaling, loss, step=step)
-        engine.look_for_incidents(scaling)
+        loss_scale = None
+        if scaler is not None and engine.tracker is not None:
+            loss_scale = scaler.scale(torch.ones((), device=engine.state.device))
+        engine.look_for_incidents(scaling, loss_scale)
         self._recent[index].add(result.norm)
         if not result.should_step:
             for parameter in engine.parameters():

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from funclip.bridge._callback import Callback
+from funclip.bridge._compat.trainer_data import INDICES, send_indices_along
 from funclip.bridge._compat.trainers import (
     GRAD_NORM,
     HIDDEN,
@@ -18,8 +19,10 @@ from funclip.bridge._compat.trainers import (
     unpatch,
 )
 from funclip.bridge._engine.checkpoint import from_bytes, to_bytes
+from funclip.bridge._suspects.batches import Batch
 
 __all__ = ["ClipCallback"]
+_TOKENS = "num_items_in_batch"
 
 
 class ClipCallback(Callback, TrainerCallback):
@@ -44,6 +47,8 @@ class ClipCallback(Callback, TrainerCallback):
         patch(trainer, "log", self._log)
         patch(trainer, GRAD_NORM, self._grad_norm)
         patch(state, "save_to_json", self._save)
+        if self._options.track_examples:
+            send_indices_along(objects["train_dataloader"], trainer)
         if self._needs_loss:
             patch(trainer, "training_step", self._training_step)
 
@@ -80,9 +85,24 @@ class ClipCallback(Callback, TrainerCallback):
         self._norm = torch.zeros((), device=self._engines[0].state.device)
         return self._norm
 
-    def _training_step(self, step: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        self._note_loss(loss := step(*args, **kwargs))  # already a share of the step's loss
+    def _training_step(
+        self, step: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if (tracker := self._engines[0].tracker) is not None:
+            tracker.hooks.begin(self._batch(inputs, args[0] if args else kwargs.get(_TOKENS)))
+        self._note_loss(loss := step(model, inputs, *args, **kwargs))  # a share of the step's loss
         return loss
+
+    def _batch(self, inputs: Any, tokens_in_step: Tensor | int | None) -> Batch:
+        indices = inputs.pop(INDICES, None)
+        batch = Batch.of(inputs)
+        if indices is not None:  # if the model has another number of rows, it can't be followed
+            batch.indices, batch.size = indices, len(indices)
+        if tokens_in_step is not None and getattr(inputs.get("labels"), "ndim", 0) > 1:
+            batch.loss_terms = tokens_in_step
+        else:  # the last step of an epoch may have fewer micro-batches
+            batch.weight = self._trainer.current_gradient_accumulation_steps
+        return batch
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._trainer.state.stateful_callbacks["funclip"] = self._packed()

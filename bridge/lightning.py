@@ -8,6 +8,7 @@ from lightning import pytorch as pl
 
 from funclip.bridge._callback import Callback
 from funclip.bridge._compat.trainers import HIDDEN, check_gradient_clip_val, is_writing_logs
+from funclip.bridge._suspects.batches import Batch
 
 __all__ = ["ClipCallback"]
 
@@ -36,8 +37,12 @@ class ClipCallback(Callback, pl.Callback):
         self._bind(pl_module, trainer.optimizers, vars(self).pop("_saved", None), trainer.log_dir)
         self._logged: set[str] = set()
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, *_: Any, **__: Any
+    ) -> None:
         self._batch_has_backward = self._batch_has_step = False
+        if (tracker := self._engines[0].tracker) is not None:
+            tracker.hooks.begin(Batch.of(batch))
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor

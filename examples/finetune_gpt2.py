@@ -1,9 +1,10 @@
-"""Fine-tune distilgpt2 in the Hugging Face Trainer, through a resume and then a bad batch.
+"""Fine-tune distilgpt2 on data with a few bad rows, and print those rows.
 
 It needs `transformers` and `accelerate`, and downloads the model (350 MB) from huggingface.co.
 """
 
 import argparse
+import logging
 import tempfile
 from pydoc_data.topics import topics
 from typing import Any
@@ -12,60 +13,45 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
-import funclip
 from funclip.bridge.huggingface import ClipCallback
+
+ROWS, LENGTH, IGNORED = 160, 32, -100
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-parser.add_argument("--steps", type=int, default=8, help="before the stop; three more follow")
+parser.add_argument("--output", help="a folder to keep the run in, for `funclip report`")
 arguments = parser.parse_args()
-
-torch.manual_seed(0)
+logging.basicConfig(format="\r%(message)s")  # over the progress bar
+transformers.set_seed(0)
 tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
-tokens = torch.tensor(tokenizer("\n".join(topics.values()), verbose=False).input_ids)
-texts = tokens[torch.randint(len(tokens) - 64, (2 * (arguments.steps + 3), 1)) + torch.arange(64)]
-labels = texts.clone()
-labels[-4:-2] = tokenizer.eos_token_id  # the last batch but one is labelled with padding
 
 
-class Report(transformers.TrainerCallback):
-    """Prints what funclip logged, and stops the run once it has a checkpoint."""
-
-    def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        if "loss" in (logs := objects["logs"]):
-            print(
-                f"step {state.global_step:3}  loss {logs['loss']:6.3f}"
-                f"  norm {logs['grad_norm']:6.2f}  limit {logs['clip_threshold']:5.2f}"
-                + "  skipped"
-                * int(logs["recent_skips"])
-            )
-            if logs["recent_skips"]:
-                print(funclip.leaf_report(clipping.leaf_norms(), top=3))
-
-    def on_save(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        control.should_training_stop = True
+def passages() -> list[dict[str, torch.Tensor]]:
+    """Of Python's manual. Three have gone wrong, as rows do."""
+    text = " ".join(topics["specialnames"].split())
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)[: ROWS * LENGTH].view(ROWS, -1)
+    tokens[17, 2:] = tokenizer.eos_token_id  # nearly empty, and its padding is not masked
+    labels = tokens.clone()
+    labels[58, :-1] = IGNORED  # so long a prompt that one token of the answer is left
+    labels[131] = tokenizer.eos_token_id  # the labels of an empty row
+    return [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
 
 
-with tempfile.TemporaryDirectory() as folder:
-    for resume in (False, True):
-        print("Resuming, with the history of norms from the checkpoint." if resume else "Starting.")
-        clipping = ClipCallback(
-            funclip.autoclip(50, track_leaves=True), skip_above=funclip.spike_limit(window=8)
-        )
-        settings = TrainingArguments(
-            folder,
-            max_grad_norm=0,  # the callback clips
-            max_steps=arguments.steps + 3,
-            per_device_train_batch_size=2,
-            train_sampling_strategy="sequential",
-            logging_steps=1,
-            save_strategy="no" if resume else "steps",
-            save_steps=arguments.steps,
-            dataloader_pin_memory=False,
-            disable_tqdm=True,
-        )
-        data: Any = [{"input_ids": x, "labels": y} for x, y in zip(texts, labels, strict=True)]
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-        trainer = Trainer(model, settings, train_dataset=data, callbacks=[clipping, Report()])
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train(resume_from_checkpoint=resume)
+data: Any = passages()
+callback = ClipCallback.stabilize(track_examples=True)
+with tempfile.TemporaryDirectory() as scratch:
+    settings = TrainingArguments(
+        arguments.output or scratch,
+        max_grad_norm=0,  # the callback clips
+        num_train_epochs=1,
+        per_device_train_batch_size=4,
+        save_strategy="no",
+        dataloader_pin_memory=False,
+    )
+    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    Trainer(model, settings, train_dataset=data, callbacks=[callback]).train()
+
+print("The largest examples:")
+for suspect in callback.suspects(top=5):
+    labels = data[suspect.index]["labels"]
+    print(f"  {suspect}, learns {tokenizer.decode(labels[labels != IGNORED])[:60]!r}")

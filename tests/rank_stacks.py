@@ -3,18 +3,21 @@
 import copy
 import io
 import logging
+import os
 import pickle
 import warnings
 from contextlib import nullcontext
 
 import pytest
+import suspects
 import torch
 import torch.distributed as dist
 from catalog import make
 from oracles import assert_close, true_norm
-from rank_cases import NORM, mine, parallel, whole
+from rank_cases import NORM, collectives_run, mesh, mine, parallel, whole
 from resuming import END, STOP, load_distributed, save_distributed, train, wrapped
 from tensors import holding, mlp
+from torch.distributed.fsdp import fully_shard
 
 import funclip
 from funclip import bridge
@@ -150,3 +153,52 @@ def bad_data_on_one_rank_is_told_and_recorded_by_the_first(folder):
     assert len(callback.history()) == 50
     dist.barrier()
     assert [x.name for x in folder.iterdir()] == ["a"]
+
+
+def a_bad_row_on_another_rank_is_named_with_no_collective(strategy, folder):
+    def run(track_examples):
+        model = suspects.Regressor()
+        if strategy == "ddp":
+            model = torch.nn.parallel.DistributedDataParallel(model)
+        else:
+            for part in (*model.blocks, model):
+                fully_shard(part, mesh=mesh("dp"))
+        options = {"track_examples": True, "record": folder} if track_examples else {}
+        optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()), model=model, **options)
+
+        def step(number):
+            bad = mine([], [5] * (number == 20))
+            loss = model(*suspects.table(8, bad, seed=2 * number + dist.get_rank()))["loss"]
+            loss.backward()
+            optimizer.step(value=loss)
+            optimizer.zero_grad()
+
+        for number in range(1, 25):
+            step(number)
+        return optimizer, collectives_run(lambda: step(25)), list(map(whole, model.parameters()))
+
+    (optimizer, count, weights), (_, bare_count, bare_weights) = run(True), run(False)
+    assert count == bare_count
+    assert_close(weights, bare_weights, 0)
+    if dist.get_rank() == 0:  # by itself, as in a script's "if rank == 0"
+        (incident,), (first,) = optimizer.incidents(), optimizer.suspects(1)
+        assert (first.step, first.rank, first.row, incident.spread) == (20, 1, 5, "few")
+        assert "row 5 of micro-batch 0 of step 20 on rank 1" in str(incident)
+        assert funclip.History.load(folder).suspects(1) == [first]
+
+
+def the_trainer_s_rows_are_named_on_every_rank(folder):
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    bad, settings = [3, 17, 58, 83, 99], {"gradient_accumulation_steps": 2, "save_steps": 3}
+    for resume in (None, str(folder / "checkpoint-3")):
+        with warnings.catch_warnings(action="ignore"):
+            data = suspects.rows(101, bad)
+            _, callback = suspects.trained(
+                folder, suspects.Regressor(), data, resume=resume, **settings
+            )
+        assert sorted(x.index for x in callback.suspects(5)) == bad
+        assert {x.rank for x in callback.suspects(5)} == {0, 1}
+        dist.barrier()
+        assert funclip.History.load(folder).suspects(5) == callback.suspects(5)

@@ -14,8 +14,7 @@ from tables import Row, print_table
 import funclip
 from study import faults, finetune, lora, tasks
 
-# The rules were chosen on other seeds, and without the tasks that are set aside.
-SEEDS, REAL_SEEDS = np.arange(8), range(3)
+SEEDS, REAL_SEEDS = np.arange(8, 16), range(3)  # the rules were chosen on others
 # Their own data, rates or loss scales hurt these, so an alarm there isn't false.
 UNHEALTHY = "Corrupted", "Heavy tails", "explodes", "mislabelled", "Norms grow"
 
@@ -42,7 +41,7 @@ def _fault_row(name: str, histories: list[funclip.History], start: int, patience
 def _by_seed(seen: Any) -> list[funclip.History]:
     history = funclip.History()
     history.record(*seen, run_axis=0)
-    return [history.run(seed) for seed in SEEDS.tolist()]
+    return [history.run(seed) for seed in range(len(SEEDS))]
 
 
 def _small_fault(fault: faults.Fault, is_planted: bool) -> list[funclip.History]:
@@ -62,11 +61,17 @@ def _small_task(task: tasks.Task) -> list[funclip.History]:
 def _healthy_runs() -> Iterator[tuple[str, str, list[funclip.History]]]:
     for fault in {id(fault.model): fault for fault in faults.FAULTS}.values():
         yield "The small models above", fault.name, _small_fault(fault, is_planted=False)
-    for half, members in {"design": tasks.FOR_DESIGN, "set aside": tasks.SET_ASIDE}.items():
-        for task in members:
-            kind = "Sparse rewards" if isinstance(task.problem, tasks.Game) else "Supervised"
-            if not any(word in task.name for word in UNHEALTHY):
-                yield f"{kind}, {half}", task.name, _small_task(task)
+    for task in (*tasks.FOR_DESIGN, *tasks.SET_ASIDE):
+        kind = (
+            "Sparse rewards" if isinstance(task.problem, tasks.Game) else "Other supervised tasks"
+        )
+        has_exponential = task.what in ("Poisson counts", "Learned variance")
+        if not any(word in task.name for word in UNHEALTHY):
+            yield (
+                "Losses with an exponential" if has_exponential else kind,
+                task.name,
+                _small_task(task),
+            )
     yield "Pretrained models", "LoRA", [lora.run(None, seed) for seed in REAL_SEEDS]
     for tuning in (*finetune.FOR_DESIGN, *finetune.SET_ASIDE):
         if not any(word in tuning.name for word in UNHEALTHY):

@@ -56,6 +56,12 @@ def current_scaling(wrapper: Any, inner: list[Any]) -> Scaling:
     return Scaling(scale, torch.as_tensor(found_inf))  # a plain 0 if there are no gradients
 
 
+def scale_of_backward() -> Tensor | None:
+    """That of the `GradScaler.step` that is running, even if the gradients have been unscaled."""
+    call = _scaler_call()
+    return call["self"]._scale if call else None
+
+
 def make_scaler_back_off_if(overflowed: Tensor) -> None:
     """Its `update` adds up what it found on each device, so this poses as one more."""
     if call := _scaler_call():

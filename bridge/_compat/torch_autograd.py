@@ -9,11 +9,31 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
-__all__ = ["DispatchMode", "describe", "hooks_held_back", "mutates", "without_values"]
+__all__ = [
+    "DispatchMode",
+    "backward_pass_id",
+    "describe",
+    "hooks_held_back",
+    "is_compiled",
+    "mutates",
+    "without_values",
+]
 
 
 def without_values(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+def backward_pass_id() -> int | None:
+    """None outside a backward pass."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    is_wrapped = type(module).__name__ == "OptimizedModule"
+    is_scripted = type(module).__module__.startswith("torch.jit")
+    return is_wrapped or is_scripted or module._compiled_call_impl is not None
 
 
 @cache

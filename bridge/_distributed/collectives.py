@@ -17,6 +17,11 @@ def rank() -> int:
     return dist.get_rank() if is_distributed() else 0
 
 
+def barrier() -> None:
+    if is_distributed():
+        dist.barrier()
+
+
 def all_gather(tensor: Tensor, group: "dist.ProcessGroup") -> Tensor:
     """Every rank's tensor, stacked. Unlike a reduction it loses no NaN and can't overflow."""
     sent = _reachable(tensor, group)

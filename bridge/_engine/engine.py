@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor, nn
 
+from funclip._base.checks import check_size
 from funclip._base.order import EUCLIDEAN
+from funclip._incidents.suspects import Suspect
 from funclip._observe.blame import culprits, leaf_norms, streak_error
 from funclip._observe.journal import Bookmark, Journal
 from funclip._observe.log_lines import log_line
@@ -32,6 +34,7 @@ from funclip.bridge._engine.watch import Context, Hints, Watch, blame, check_fin
 from funclip.bridge._grads.dlpack import running_on
 from funclip.bridge._grads.gradients import Gradients, PartNorms, any_float64
 from funclip.bridge._grads.parameters import Owner, parameters_by_id, parameters_by_name
+from funclip.bridge._suspects.tracker import Tracker
 
 _SGD_SETTINGS = {"momentum", "dampening", "nesterov"}  # trainers and torchrec hide the class
 
@@ -216,16 +219,33 @@ class Engine:
                 )
             return dict(zip(names, state.in_torch(norms), strict=False))
 
-    def look_for_incidents(self, scaling: Scaling) -> None:
+    def look_for_incidents(self, scaling: Scaling, loss_scale: Tensor | None) -> None:
         """Apart from `clip`, since gradients may be clipped before a scaler shows itself."""
         if self.watch is not None:
-            self.watch.look(scaling.has_scaler)
+            self.watch.look(scaling.has_scaler, loss_scale, self.state.device)
 
     def journal(self) -> Journal:
         """This waits for the device."""
         if self.watch is None:
             raise ValueError("No incidents and no history are being kept. Pass incidents=True.")
         return self.watch.journal()
+
+    @property
+    def tracker(self) -> Tracker | None:
+        return None if self.watch is None else self.watch.tracker
+
+    def suspects(self, top: int) -> list[Suspect]:
+        check_size("top", top, 1)
+        self._tracking()
+        return self.journal().ranking.suspects[:top]
+
+    def batches(self) -> dict[int, list[Any]]:
+        return self._tracking().batches(self.journal().detector.incidents())
+
+    def _tracking(self) -> Tracker:
+        if self.tracker is None:
+            raise ValueError("Examples are not being tracked. Pass track_examples=True.")
+        return self.tracker
 
     def check_skips(self, most: int) -> None:
         core = self.state.read()
@@ -256,7 +276,7 @@ class Engine:
     def restore(self, loaded: Loaded) -> None:
         self.state = loaded.state
         if self.watch is not None:
-            self.journal().go_to(loaded.bookmark)
+            self.watch.go_to(loaded.bookmark)
 
     def forget(self) -> None:
         parameters = self.parameters()
@@ -272,6 +292,8 @@ class Engine:
     ) -> None:
         binding = self.binding
         binding.policy.check_limits_unchanged()
+        if self.tracker is not None and gradients.kinds:
+            self.tracker.hooks.check()
         if self._in_backward is not None:
             self._in_backward.check(dict(binding.measured(list(self._named(parameters).items()))))
             self._in_backward = None
@@ -406,7 +428,10 @@ class Engine:
     def _start_watching(self) -> None:
         self.has_stepped = False
         self.buffers = None if self.model is None else Buffers(self.model)
-        self.watch = Watch(self._folder, self._prefix) if self.options.incidents else None
+        tracker, options = None, self.options
+        if options.track_examples and self.model is not None:
+            tracker = Tracker(self.model, is_told_of_batches=options.is_in_a_trainer)
+        self.watch = Watch(self._folder, self._prefix, tracker) if options.incidents else None
         self._hints = Hints(tells_of_a_skip=self.options.skipping.is_unasked)
 
     def _bind(

@@ -54,8 +54,12 @@ class Options:
     skipping: Skipping = Skipping()  # noqa: RUF009
     reports_norm: bool = True  # whether the norm is wanted for more than a verdict
     incidents: bool = False
+    track_examples: bool = False
+    is_in_a_trainer: bool = False
 
     def __post_init__(self) -> None:
+        if self.track_examples and not self.incidents:
+            raise ValueError("track_examples needs incidents=True.")
         if not isinstance(self.transformation, optax.GradientTransformation):
             raise TypeError(
                 "transformation must be an optax transformation, such as "

@@ -5,6 +5,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,17 +14,19 @@ import torch
 from torch import Tensor
 
 from funclip._base.order import Order
+from funclip._incidents.detector import Examples
 from funclip._incidents.incident import RUNNING_STATISTICS
 from funclip._incidents.pinned import PinnedNorms
 from funclip._incidents.reading import Reading
 from funclip._observe.blame import culprits
-from funclip._observe.journal import Journal
+from funclip._observe.journal import Bookmark, Journal
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._distributed.gradients import DistributedGradients
 from funclip.bridge._engine.decision import Answer, Verdict
 from funclip.bridge._grads.devices import Vector
 from funclip.bridge._grads.dlpack import record_event
 from funclip.bridge._grads.gradients import Gradients, plain
+from funclip.bridge._suspects.tracker import Measured, Tracker, without_overflows
 
 _LAG = 4  # steps; by then the device has long sent what we read
 
@@ -46,12 +49,14 @@ class _Sent(NamedTuple):
     loss: Tensor | float | None
     arrival: torch.Event | None  # if a device is still sending those
     context: Context
+    examples: Measured | None = None
 
 
 class Watch:
     """Brings each step's figures to the core's journal."""
 
-    def __init__(self, folder: Path | None, prefix: str) -> None:
+    def __init__(self, folder: Path | None, prefix: str, tracker: Tracker | None) -> None:
+        self.tracker = tracker
         self._journal, self._sent = Journal(folder, prefix), deque[_Sent]()
         self._is_scaled = False
         weakref.finalize(self, self._journal.write)  # a plain loop doesn't say when it is done
@@ -65,20 +70,22 @@ class Watch:
         is_read: bool,
     ) -> None:
         """If the answer `is_read`, the device has done its work, and a copy doesn't wait."""
-        verdict, device = answer.verdict, norms.device
-
-        def sent(tensor: Tensor) -> Tensor:
-            return tensor.to("cpu", non_blocking=not is_read, copy=True)
-
-        if isinstance(loss, Tensor):  # by way of the norms' device, whose stream the event follows
-            loss = sent(plain(loss) if is_read or loss.is_cpu else plain(loss).to(device))
-        verdict, norms = sent(verdict) if isinstance(verdict, Tensor) else verdict, sent(norms)
+        device, verdict = norms.device, answer.verdict
+        send = partial(_send, device, is_read)
+        loss = send(plain(loss)) if isinstance(loss, Tensor) else loss
+        verdict, norms = send(verdict) if isinstance(verdict, Tensor) else verdict, send(norms)
         arrival = None if is_read else record_event(device)
         self._sent.append(_Sent(verdict, norms, loss, arrival, context))
 
-    def look(self, is_scaled: bool) -> None:
-        """Read what has arrived. `is_scaled` says whether a loss scaler is in use."""
+    def look(self, is_scaled: bool, loss_scale: Tensor | None, device: torch.device) -> None:
+        """Read what has arrived. If a scaler is in use, the backward pass had its `loss_scale`."""
         self._is_scaled = is_scaled
+        if self.tracker is not None and self._sent and self._sent[-1].examples is None:
+            last = self._sent.pop()
+            is_read = last.arrival is None
+            examples = self.tracker.measure(loss_scale, partial(_send, device, is_read))
+            arrival = None if is_read else record_event(device)
+            self._sent.append(last._replace(examples=examples, arrival=arrival))
         while self._sent and (len(self._sent) > _LAG or self._sent[-1].arrival is None):
             self._read(self._sent.popleft())
 
@@ -90,7 +97,14 @@ class Watch:
         """This waits for the steps that are still unread."""
         while self._sent:
             self._read(self._sent.popleft())
+        if self.tracker is not None:
+            self.tracker.read_posts(self._journal, self._journal.detector.last_step or 0)
         return self._journal
+
+    def go_to(self, bookmark: Bookmark | None) -> None:
+        self.journal().go_to(bookmark)
+        if self.tracker is not None:
+            self.tracker.go_back(self._journal)
 
     def _read(self, sent: _Sent) -> None:
         if sent.arrival is not None:
@@ -116,7 +130,20 @@ class Watch:
             frozen=context.frozen,
         )
         limit = verdict.clip_threshold if context.clips_by_norm else math.nan
-        self._journal.add(now, limit, is_leader=rank() == 0)
+        self._journal.add(now, limit, rank() == 0, self._rank_examples(sent.examples, now))
+
+    def _rank_examples(self, measured: Measured | None, now: Reading) -> Examples:
+        if self.tracker is None or measured is None:
+            return None
+        if now.may_overflow and not now.has_bad_loss:
+            measured = without_overflows(measured)
+        return self.tracker.rank_examples(self._journal, now.step, measured)
+
+
+def _send(device: torch.device, is_read: bool, tensor: Tensor) -> Tensor:
+    """A copy on the host. It goes by way of `device`, whose stream the step's event follows."""
+    tensor = tensor.detach() if is_read or tensor.is_cpu else tensor.detach().to(device)
+    return tensor.to("cpu", non_blocking=not is_read, copy=True)
 
 
 class Hints:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from funclip._base.order import EUCLIDEAN
 from funclip._base.trees import PyTree
 from funclip._incidents.incident import Incident
+from funclip._incidents.suspects import Suspect
 from funclip._observe.history import History
 from funclip._observe.log_lines import log_interval
 from funclip._steps.limits import Limit
@@ -23,6 +24,7 @@ from funclip.bridge._compat.torch_amp import (
     current_scaling,
     is_stepped_on_overflow,
     make_scaler_back_off_if,
+    scale_of_backward,
 )
 from funclip.bridge._compat.torchrec import is_keyed
 from funclip.bridge._compat.trainers import (
@@ -92,6 +94,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         model: names the parameters. Its buffers, such as BatchNorm's, are then kept finite too.
         incidents: warn when the run is hurt, and keep `incidents()` and `history()`.
         record: a folder to keep those in too, for `History.load` and `funclip report`.
+        track_examples: estimate each example's gradient, for `suspects()`. It needs the `model`.
 
     Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
@@ -127,9 +130,13 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         model: nn.Module | None = None,
         incidents: bool = False,
         record: str | os.PathLike[str] | None = None,
+        track_examples: bool = False,
     ) -> None:
-        folder = as_folder(record, may_watch=incidents or "incidents" not in self._given)
-        incidents = incidents or folder is not None
+        if "incidents" not in self._given:
+            incidents = bool(record) or track_examples
+        folder = as_folder(record, may_watch=incidents)
+        if track_examples and model is None:
+            raise ValueError("track_examples needs the model. Pass model=model.")
         if not isinstance(model, nn.Module | None):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
         inner: Any = Several(optimizer) if isinstance(optimizer, list | tuple) else optimizer
@@ -159,6 +166,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             skipping=skipping,
             reports_norm=self._has_history or is_watched or self._mode is GradientClipping.NORM,
             incidents=incidents,
+            track_examples=track_examples,
         )
         groups = Groups(param_to_pgs, pipeline_group)
         self._engine = Engine(inner, options, groups, model, folder=folder)
@@ -217,6 +225,25 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
     def history(self) -> History:
         """The run so far: each step's loss and norm, the layers' norms, and the incidents."""
         return History._of(self._engine.journal().saved())
+
+    def suspects(self, top: int = 20) -> list[Suspect]:
+        """The run's worst examples, worst first, whether or not their steps were hurt.
+
+        It needs `track_examples=True`. At most 100 are kept. Any rank may ask by itself.
+        """
+        return self._engine.suspects(top)
+
+    def batches(self) -> dict[int, list[Any]]:
+        """By step, this rank's inputs where each of the last four incidents had its worst example.
+
+        Each micro-batch is the `(args, kwargs)` of a call of the model.
+        """
+        return self._engine.batches()
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        if self._engine.tracker is not None:  # a GAN's critic has passes that it doesn't step on
+            self._engine.tracker.hooks.take()
+        super().zero_grad(*args, **kwargs)
 
     def _check_skips(self, most: int) -> None:
         self._engine.check_skips(most)
@@ -281,7 +308,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
         else:  # it was judged before any scaler showed itself
             should_step = early.should_step and not self._has_overflowed(scaling)
-        self._engine.look_for_incidents(scaling)
+        needs_scale = scaling.has_scaler and self._engine.tracker is not None
+        self._engine.look_for_incidents(scaling, scale_of_backward() if needs_scale else None)
 
         if (overflowed := self._has_overflowed(scaling)) is not None:
             make_scaler_back_off_if(overflowed)

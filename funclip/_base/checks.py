@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import jax
@@ -42,3 +43,11 @@ def check_size(name: str, value: object, least: int, most: int = 2**31 - 1) -> N
 
 def check_window(window: int, least: int) -> None:
     check_size("window", window, least, 100_000)  # every step reads the whole window
+
+
+def check_fields(value: Any, **kinds: Any) -> Any:
+    """A dataclass that was read from a file. `kinds` has those that isinstance can't take."""
+    for field in fields(value):
+        if not isinstance(getattr(value, field.name), kinds.get(field.name, field.type)):
+            raise TypeError(f"{field.name} is {getattr(value, field.name)!r}")
+    return value

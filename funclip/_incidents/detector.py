@@ -14,6 +14,7 @@ from funclip._incidents.layers import LayerPast, crowds_out_the_rest
 from funclip._incidents.past import WINDOW, Past, Series, Signs, median
 from funclip._incidents.pinned import PinnedNorms
 from funclip._incidents.reading import Reading
+from funclip._incidents.suspects import Lineup, suspects_from_json
 
 KEPT = 1000
 _IN_A_ROW = 3  # readings
@@ -25,6 +26,8 @@ _STALLED_ZEROS, _STALLED_ZEROS_IF_IDLE, _COLLAPSED = 50, 1000, 50
 _SLOWED, _CROWDED, _SLOWED_SCALE = 100, 10, 0.1
 _REPEATED = 100
 _LEADING = "high_loss", "skips", "long_update"  # streaks that lead up to an incident
+
+Examples = Callable[[], Lineup] | None
 
 
 @dataclass
@@ -80,7 +83,8 @@ class Detector:
         episode = self._memory.episode
         return episode is not None and episode.peak_step == self._memory.last_step
 
-    def read(self, now: Reading, warn: bool) -> None:
+    def read(self, now: Reading, warn: bool, examples: Examples = None) -> None:
+        """`examples` is called only if this step begins an incident, or worsens or renews one."""
         memory, past = self._memory, self._memory.past
         stride = 1 if memory.last_step is None else max(1, now.step - memory.last_step)
         memory.last_step, memory.readings = now.step, memory.readings + 1
@@ -100,7 +104,7 @@ class Detector:
             crowded=crowds_out_the_rest(now),
             too_steep=past.began_too_steep(),
         )
-        self._follow_episode(now, signs)
+        self._follow_episode(now, signs, examples)
         past.add(now, stride, is_ordinary=not any(signs))
         self._layers.add(now, is_ordinary=not any(signs))
         standing_faults = self._follow_standing_faults(now)
@@ -109,7 +113,7 @@ class Detector:
             self._pinned.read(now.grad_norm)
 
     def to_json(self) -> dict[str, Any]:
-        ended = list(map(vars, self._ended))
+        ended = [incident.to_json() for incident in self._ended]
         return {"count": self.count, "incidents": ended, "memory": asdict(self._memory)}
 
     def load_json(self, saved: Any) -> None:
@@ -117,7 +121,10 @@ class Detector:
         memory, past = dict(saved["memory"]), saved["memory"]["past"]
         series = {name: Series(**past[name]) for name in ("norms", "losses", "update_ratios")}
         memory["past"] = Past(**past | series)
-        memory["episode"] = memory["episode"] and Episode(**memory["episode"])
+        if going := memory["episode"]:
+            memory["episode"] = Episode(
+                **going | {"examples": suspects_from_json(going["examples"])}
+            )
         memory["streaks"] = {name: _Streak(**x) for name, x in memory["streaks"].items()}
         memory["standing"] = {name: Incident.from_json(x) for name, x in memory["standing"].items()}
         self._memory, self.count = _Memory(**memory), int(saved["count"])
@@ -155,12 +162,12 @@ class Detector:
         has_drifted = self._has_lasted("collapse", _COLLAPSED) or self._has_lasted("long_update")
         return "drift" if has_drifted or signs.norm_has_climbed else None
 
-    def _follow_episode(self, now: Reading, signs: Signs) -> None:
+    def _follow_episode(self, now: Reading, signs: Signs, examples: Examples) -> None:
         memory, past = self._memory, self._memory.past
         is_still = "skips" in memory.streaks or "zeros" in memory.streaks
         is_stuck = is_still or now.has_bad_norm or now.has_bad_loss
         if any(signs) or is_stuck:
-            self._add_to_episode(now, signs)
+            self._add_to_episode(now, signs, examples)
         elif (episode := memory.episode) is None:
             return
         elif episode.kind is None:
@@ -176,7 +183,7 @@ class Detector:
             self._end_episode()
             past.start_from_here()
 
-    def _add_to_episode(self, now: Reading, signs: Signs) -> None:
+    def _add_to_episode(self, now: Reading, signs: Signs, examples: Examples) -> None:
         memory, past, episode = self._memory, self._memory.past, self._memory.episode
         kind = self._kind(now, signs, episode.kind if episode else None)
         if episode is None or episode.is_outdone_by(kind):
@@ -184,6 +191,7 @@ class Detector:
             starts = [memory.streaks[name].step for name in _LEADING if name in memory.streaks]
             usual = math.exp(past.norms.usual), past.losses.usual, median(past.learning_rates)
             episode = memory.episode = Episode(min([now.step, *starts]), memory.readings, *usual)
+        is_back_again = episode.calm >= CALM
         # One noisy loss, or a scaler's overflow, doesn't make a run's recovery start over.
         if kind is not None or episode.calm < CALM:
             episode.add(now, signs, past.longest_update)
@@ -194,6 +202,8 @@ class Detector:
         is_first_nan = now.has_bad_norm and is_at_peak
         if is_first_nan or (not episode.layers and (is_new or is_at_peak)):
             episode.layers, episode.where = self._layers.blame(now)
+        if examples is not None and (is_new or is_at_peak or is_back_again):
+            episode.add_examples(examples())
         episode.worsen(kind)
         self.count += is_new
 

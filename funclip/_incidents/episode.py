@@ -7,6 +7,7 @@ from funclip._incidents.incident import KINDS, RUNNING_STATISTICS, Incident, Kin
 from funclip._incidents.layers import times
 from funclip._incidents.past import Signs
 from funclip._incidents.reading import Reading
+from funclip._incidents.suspects import NAMED, Lineup, Spread, Suspect, worst
 
 CALM = 3  # readings, after which a run counts as recovered
 _LONG_CALM = 10
@@ -14,6 +15,10 @@ _GRADUAL = 10  # steps, to the peak of the loss
 _HIGHER_RATE = 3  # times the recent learning rate
 _LOWER_RATE = "Try a lower learning rate."
 _SKIP_BY_LOSS = "skip_loss_above=funclip.spike_limit(robust=True)"
+_SPREADS: dict[Spread | None, str] = {
+    "few": "It came from a few examples.",
+    "all": "It came from all the examples.",
+}
 
 
 @dataclass
@@ -50,6 +55,8 @@ class Episode:
     spoils_buffers: bool = False
     rate_growth: float = 1.0
     update_growth: float = 1.0
+    examples: list[Suspect] = field(default_factory=list)
+    spread: Spread | None = None
 
     def add(self, now: Reading, signs: Signs, longest_update: float) -> None:
         """A reading that was hurt."""
@@ -71,6 +78,11 @@ class Episode:
         if now.loss is not None and (self.loss_step is None or _is_worse(now.loss, self.loss)):
             self.first_loss = now.loss if self.loss_step is None else self.first_loss
             self.loss, self.loss_step, self.since_peak = now.loss, now.step, 0
+
+    def add_examples(self, lineup: Lineup) -> None:
+        """The first that tell few from all decide, since a few bad ones can go on to hurt all."""
+        self.examples = worst([*self.examples, *lineup.worst], NAMED)
+        self.spread = self.spread or lineup.spread()
 
     def is_outdone_by(self, kind: Kind | None) -> bool:
         """Something worse, well after the run had recovered, has a cause of its own."""
@@ -104,6 +116,8 @@ class Episode:
             usual_loss=None if math.isnan(self.usual_loss) else self.usual_loss,
             recovered=self.is_back,
             advice=self._advice(),
+            examples=tuple(self.examples),
+            spread=self.spread,
         )
 
     def _is_worse_norm(self, norm: float) -> bool:
@@ -138,6 +152,8 @@ class Episode:
             if self.rate_growth > 1
             else "",
             self.where,
+            _SPREADS.get(self.spread, ""),
+            f"Largest example: {self.examples[0]}." if self.examples else "",
             f"It came back {self.returns} times." if self.returns > 1 else "",
             RUNNING_STATISTICS if self.spoils_buffers and self.kind == "nonfinite" else "",
         ]
@@ -151,6 +167,8 @@ class Episode:
             return _LOWER_RATE
         if self.kind == "stalled" and self.has_no_gradient and not self.loss_rose:
             return "Check that backward runs, and reaches these parameters."
+        if self.spread == "few":
+            return "Look at those in suspects(), and mend or drop that data."
         if self.skips_for_loss:
             return "Look at the data of those steps. If it is good, raise skip_loss_above."
         if self._has_vanished():
@@ -159,8 +177,13 @@ class Episode:
         is_gradual = first_rise < rise / 2 and (self.loss_step or 0) - self.step >= _GRADUAL
         if self.kind == "drift" or self.has_crept_up or (self.loss_rose and is_gradual):
             return _LOWER_RATE
-        if not (self.loss_rose and first_rise >= rise / 2 and self.kind in ("spike", "loss_rise")):
+        is_sudden = self.loss_rose and first_rise >= rise / 2
+        if self.kind not in ("spike", "loss_rise"):
             return ""
+        if self.spread == "all" and is_sudden:
+            return f"If whole batches are bad, try {_SKIP_BY_LOSS}; if not, a lower learning rate."
+        if not is_sudden:
+            return _LOWER_RATE if self.spread == "all" else ""
         if math.isnan(self.usual_rate):
             return f"Unless the learning rate jumped, look at the data, or try {_SKIP_BY_LOSS}."
         return f"Look at the data, or try {_SKIP_BY_LOSS}."

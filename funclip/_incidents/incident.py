@@ -1,8 +1,11 @@
 """What users are told."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
+
+from funclip._base.checks import check_fields
+from funclip._incidents.suspects import Spread, Suspect, suspects_from_json
 
 # From the mildest to the worst. An incident has the worst kind that any of its steps had.
 Kind = Literal["drift", "spike", "throttled", "loss_rise", "nonfinite", "stalled"]
@@ -32,6 +35,8 @@ class Incident:
         usual_loss: the median of the losses before it, or None.
         recovered: whether the run has come back to where it was.
         advice: the next thing to try, if the evidence points to one.
+        examples: under `track_examples`, up to five with the largest gradients, worst first.
+        spread: whether the norm came from a "few" examples or from "all", where that shows.
     """
 
     step: int
@@ -48,6 +53,8 @@ class Incident:
     usual_loss: float | None = None
     recovered: bool = False
     advice: str = ""
+    examples: tuple[Suspect, ...] = ()
+    spread: Spread | None = None
 
     def __str__(self) -> str:
         where = f"step {self.step}" + (f", for {self.length} steps" if self.length > 1 else "")
@@ -56,20 +63,16 @@ class Incident:
         sentences = self.account, "The run recovered." if self.recovered else "", self.advice
         return f"funclip: {self.kind} at {where}: {' '.join(filter(None, sentences))}"
 
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"examples": list(map(vars, self.examples))}
+
     @classmethod
     def from_json(cls, saved: Any) -> Self:
-        """From `vars` of one, as a file had it. Raises a TypeError if that is no incident."""
-        self = cls(**saved)
-        kinds: dict[str, Any] = {x.name: x.type for x in fields(cls)} | {
-            "kind": str,
-            "layers": list,
-        }
-        for name, kind in kinds.items():
-            if not isinstance(getattr(self, name), kind):
-                raise TypeError(f"an incident's {name} is {getattr(self, name)!r}")
+        """Raises a TypeError or a KeyError if that is no incident."""
+        self = cls(**saved | {"examples": tuple(suspects_from_json(saved["examples"]))})
         if self.kind not in KINDS:
-            raise TypeError(f"an incident's kind is {self.kind!r}")
-        return self
+            raise TypeError(f"kind is {self.kind!r}")
+        return check_fields(self, kind=str, layers=list, examples=tuple, spread=str | None)
 
 
 def compared(name: str, value: float, usual: float, at: int | None = None) -> str:

@@ -25,7 +25,8 @@ _LEAP = 3  # times the margin of a rise
 
 # The first rewards dwarf all that came before, and show how large a step may be.
 _FIRST_REWARDS_STEPS, _FIRST_REWARD, _LATER_REWARD = 500, 1e6, 30.0
-_IDLE_NORM, _ZERO_LOSS, _LARGEST_ENTROPY_BONUS = 3e-3, 1e-3, 0.5
+_IDLE_NORM, _ZERO_LOSS = 3e-3, 1e-3
+_LARGEST_ENTROPY_BONUS, _LARGEST_IDLE_KL = 0.5, 3e-5
 
 
 class Signs(NamedTuple):
@@ -101,8 +102,9 @@ class Past:
         norm, level = now.log_norm, self.norms.level
         if self.has_sparse_rewards:
             most = _FIRST_REWARD if self.steps < _FIRST_REWARDS_STEPS else _LATER_REWARD
+            # A policy's norm fades between rewards. Only a cliff after steady rewards counts.
             were_dense = self.largest_norm - self.first_level < math.log(_LATER_REWARD)
-            has_collapsed = were_dense and self._has_moved(self.first_level - level, _COLLAPSE)
+            has_collapsed = were_dense and self._has_moved(self.norms.usual - level, _COLLAPSE)
             is_high = norm - self.largest_norm > math.log(most)
             return Signs(norm_is_high=is_high, norm_has_collapsed=has_collapsed)
         climbs_in_vain = now.loss is not None and self._has_moved(level - self.plateau_low, _CLIMB)
@@ -189,8 +191,9 @@ class Past:
         if self.losses.count == LEAST:
             first, self.first_loss = self.losses.latest[0], self.losses.level
             rises_from_zero = 0 <= first < min(_ZERO_LOSS, self.first_loss / 2)
-            is_a_bonus = -_LARGEST_ENTROPY_BONUS < min(first, self.first_loss) <= 0
-            self.has_sparse_rewards = rises_from_zero or is_a_bonus
+            least = min(first, self.first_loss)
+            is_a_regularizer = -_LARGEST_ENTROPY_BONUS < least < _LARGEST_IDLE_KL
+            self.has_sparse_rewards = rises_from_zero or is_a_regularizer
         elif self.norms.count == LEAST and not self.losses.count:
             self.has_sparse_rewards = self.norms.level < math.log(_IDLE_NORM)
 

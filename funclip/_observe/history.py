@@ -9,7 +9,9 @@ from typing import Any, overload
 
 import numpy as np
 
+from funclip._base.checks import check_size
 from funclip._incidents.incident import Incident
+from funclip._incidents.suspects import Suspect
 from funclip._observe import history_file, loading, report
 from funclip._observe.entries import Copy, Entry, as_entry
 from funclip._observe.history_file import Saved
@@ -43,6 +45,7 @@ class History:
         # Incidents that came with the first rows, from whoever saw more than those hold.
         self._known: list[Incident] = []
         self._known_rows = 0
+        self._suspects: list[Suspect] = []
         self._scan: Scan | None = None
         self._warned: dict[tuple[int | None, str], int] = {}
 
@@ -98,6 +101,12 @@ class History:
         scan.read(self._rows(scan.rows), self._warned, warn)
         self._scan = scan
         return sorted(self._known + scan.incidents(), key=lambda incident: incident.step)
+
+    def suspects(self, top: int = 20) -> list[Suspect]:
+        """The worst examples of a torch run that had `track_examples`, worst first."""
+        check_size("top", top, 1)
+        self._settle()
+        return self._suspects[:top]
 
     def columns(self, missing: float = np.nan) -> dict[str, np.ndarray]:
         """The steps and each metric. `missing` fills the gaps."""
@@ -199,7 +208,7 @@ class History:
 
     def _run(self) -> Run:
         """For the plots and the report."""
-        return Run(self._rows(), self.incidents() if self._has_steps() else [])
+        return Run(self._rows(), self.incidents() if self._has_steps() else [], self.suspects())
 
     def _rows(self, start: int = 0, with_leaves: bool = True) -> Rows:
         count = len(self) - start
@@ -216,7 +225,7 @@ class History:
 
     def _saved(self) -> Saved:
         self._settle()
-        return Saved(*self._rows(), self.incidents() if self._known_rows else None)
+        return Saved(*self._rows(), self.incidents() if self._known_rows else None, self._suspects)
 
     def _fill(self, saved: Saved) -> None:
         """In place of the rows that it has."""
@@ -225,7 +234,7 @@ class History:
         self._metrics, self._leaves, self._scan, self._latest = Table(), Table(), None, {}
         self._metrics.add(saved.metrics)
         self._leaves.add(saved.leaves)
-        self._known = saved.incidents or []
+        self._known, self._suspects = saved.incidents or [], list(saved.suspects)
         self._known_rows = 0 if saved.incidents is None else len(self._steps)
         self._warned = {key: min(row, len(self._steps)) for key, row in self._warned.items()}
         self._next_step = 1

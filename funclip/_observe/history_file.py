@@ -2,12 +2,14 @@
 
 import json
 import os
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from funclip._incidents.incident import Incident
+from funclip._incidents.suspects import Suspect, suspects_from_json
 from funclip._observe.entries import Copy
 from funclip._observe.files import replacing
 from funclip._observe.table import Cells
@@ -23,6 +25,7 @@ class Saved(NamedTuple):
     metrics: Cells  # dense
     leaves: Cells
     incidents: list[Incident] | None  # if the rows alone wouldn't give them
+    suspects: Sequence[Suspect] = ()
 
     def among(self, is_kept: np.ndarray) -> "Saved":
         steps, incidents = self.steps[is_kept], self.incidents
@@ -31,9 +34,8 @@ class Saved(NamedTuple):
             spans = [ranked.searchsorted([x.step, x.step + x.length]) for x in incidents]
             incidents = [x for x, (start, end) in zip(incidents, spans, strict=True) if start < end]
         runs = None if self.runs is None else self.runs[is_kept]
-        return Saved(
-            steps, runs, self.metrics.among(is_kept), self.leaves.among(is_kept), incidents
-        )
+        tables = self.metrics.among(is_kept), self.leaves.among(is_kept)
+        return Saved(steps, runs, *tables, incidents, [x for x in self.suspects if x.step in steps])
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
@@ -58,8 +60,8 @@ def as_arrays(saved: Saved) -> Arrays:
     if saved.incidents is None:
         leaves = leaves.dense(len(saved.steps))
     else:
-        incidents = json.dumps(list(map(vars, saved.incidents)))
-        arrays |= {"format": 2, "incidents": incidents, "leaf_rows": leaves.rows}
+        arrays |= {"format": 2, "leaf_rows": leaves.rows}
+        arrays["findings"] = findings_as_json(saved.incidents, saved.suspects)
     for table, (names, _, values, recorded) in (("metric", saved.metrics), ("leaf", leaves)):
         arrays[f"{table}_names"] = np.array(names, str)
         arrays[f"{table}_values"], arrays[f"{table}_recorded"] = values.T, recorded.T
@@ -71,9 +73,9 @@ def from_arrays(arrays: Arrays) -> Saved:
     if (number := arrays.pop("format")) not in (1, 2):
         raise ValueError(f"it has format {number}, and we read 1 and 2")
     rows = leaf_rows = np.arange(len(arrays["step"]))
-    incidents = None
+    findings: tuple[list[Incident] | None, list[Suspect]] = None, []
     if number == 2:
-        incidents = list(map(Incident.from_json, json.loads(str(arrays.pop("incidents")))))
+        findings = findings_from_json(str(arrays.pop("findings")))
         leaf_rows = arrays.pop("leaf_rows")
         if not np.array_equal(leaf_rows, np.intersect1d(leaf_rows, rows)):
             raise ValueError("'leaf_rows' doesn't fit")
@@ -81,7 +83,18 @@ def from_arrays(arrays: Arrays) -> Saved:
     for key, x in arrays.items():
         if key not in ("step", "run") or x.shape != rows.shape or x.dtype.kind != "i":
             raise ValueError(f"{key!r} doesn't fit")
-    return Saved(arrays["step"], arrays.get("run"), metrics, leaves, incidents)
+    return Saved(arrays["step"], arrays.get("run"), metrics, leaves, *findings)
+
+
+def findings_as_json(incidents: Sequence[Incident], suspects: Sequence[Suspect]) -> str:
+    return json.dumps(
+        {"incidents": [x.to_json() for x in incidents], "suspects": list(map(vars, suspects))}
+    )
+
+
+def findings_from_json(text: str | bytes) -> tuple[list[Incident], list[Suspect]]:
+    saved = json.loads(text)
+    return list(map(Incident.from_json, saved["incidents"])), suspects_from_json(saved["suspects"])
 
 
 def from_attributes(pickled: dict[str, Any]) -> Saved:

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from funclip._incidents.detector import Detector
+from funclip._incidents.detector import Detector, Examples
 from funclip._incidents.reading import Reading
+from funclip._incidents.suspects import Ranking, Suspect, suspects_from_json
 from funclip._observe.history_file import Saved
 from funclip._observe.record import Record
 from funclip._observe.record_folder import Writer, read_record
@@ -26,6 +27,7 @@ class Bookmark(NamedTuple):
     step: int
     grad_norm: float
     folder: str | None
+    suspects: list[Suspect]
 
 
 class Journal:
@@ -40,13 +42,13 @@ class Journal:
         self.folder, self.detector, self._record = folder, Detector(prefix=prefix), Record()
         self._writer = None if folder is None else Writer(folder, carries_on=False)
         self._last: tuple[int, float] | None = None  # a step, and its norm
-        self._unwritten = 0
+        self.ranking, self._unwritten = Ranking(), 0
         self._has_taken_folder = self._has_warned = False
 
-    def add(self, now: Reading, limit: float, is_leader: bool) -> None:
+    def add(self, now: Reading, limit: float, is_leader: bool, examples: Examples = None) -> None:
         """Only the leader among the ranks warns and writes."""
         detector, count = self.detector, self.detector.count
-        detector.read(now, warn=is_leader)
+        detector.read(now, is_leader, examples)
         is_onset, self._last = detector.count > count, (now.step, now.grad_norm)
         self._record.add(now, limit)
         if len(now.names):
@@ -54,6 +56,12 @@ class Journal:
         self._unwritten += is_leader
         if self._unwritten >= _WRITTEN_EVERY or is_onset or not self._has_taken_folder:
             self.write()
+
+    def add_suspects(self, suspects: list[Suspect], is_leader: bool) -> None:
+        """Those of other ranks."""
+        before = self.ranking.suspects
+        self.ranking.merge(suspects)
+        self._unwritten += is_leader and self._has_taken_folder and self.ranking.suspects != before
 
     def write(self) -> None:
         if self._writer is None or not self._unwritten:
@@ -66,7 +74,7 @@ class Journal:
         try:
             if _holders.get(folder) is not self:
                 raise OSError("another optimizer has begun to record there")
-            self._writer.write(self._record, self.detector.incidents())
+            self._writer.write(self._record, self.detector.incidents(), self.ranking.suspects)
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
@@ -79,7 +87,8 @@ class Journal:
 
     def saved(self) -> Saved:
         self.write()
-        return self._record.saved(self.detector.incidents())
+        saved = self._record.saved(self.detector.incidents())
+        return saved._replace(suspects=self.ranking.suspects)
 
     def bookmark(self) -> str | None:
         """As JSON, for a checkpoint. The folder then has every step that led to it."""
@@ -87,8 +96,9 @@ class Journal:
             return None
         self.write()
         (step, norm), folder = self._last, self.folder and str(self.folder)
+        suspects = list(map(vars, self.ranking.suspects))
         place = {"step": step, "grad_norm": norm, "folder": folder}
-        return json.dumps(place | self.detector.to_json())
+        return json.dumps(place | self.detector.to_json() | {"suspects": suspects})
 
     def parse(self, text: object) -> Bookmark:
         detector = Detector(prefix=self.detector.prefix)
@@ -96,7 +106,8 @@ class Journal:
             saved = json.loads(text)  # type: ignore[arg-type]
             detector.load_json(saved)
             folder = saved["folder"] and str(saved["folder"])
-            return Bookmark(detector, int(saved["step"]), float(saved["grad_norm"]), folder)
+            place = int(saved["step"]), float(saved["grad_norm"]), folder
+            return Bookmark(detector, *place, suspects_from_json(saved["suspects"]))
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ValueError(f'The state is damaged: its "incidents" ({error!r}).') from error
 
@@ -107,11 +118,11 @@ class Journal:
         self.detector = bookmark.detector if bookmark else Detector(prefix=self.detector.prefix)
         self._record, self._last = record, bookmark and (bookmark.step, bookmark.grad_norm)
         self._writer = self._writer and Writer(self._writer.folder, carries_on=is_in_folder)
-        self._has_taken_folder = False
+        self.ranking, self._has_taken_folder = Ranking(bookmark.suspects if bookmark else ()), False
 
     def _record_before(self, bookmark: Bookmark) -> tuple[Record, bool]:
         """The steps that led to it, and whether our folder has them."""
-        _, step, norm, former = bookmark
+        _, step, norm, former, _ = bookmark
         folder = self._writer.folder if self._writer else None
         if folder is not None and (holder := _holders.get(folder)) is not None:
             holder.write()

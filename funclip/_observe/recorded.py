@@ -9,6 +9,7 @@ import numpy as np
 from funclip._incidents.detector import Detector
 from funclip._incidents.incident import Incident
 from funclip._incidents.reading import Reading
+from funclip._incidents.suspects import Suspect
 from funclip._observe.table import Cells
 
 _NEVER_NAN = "learning_rate", "skipped", "clip_rate", "recent_skips"
@@ -33,6 +34,7 @@ class Run(NamedTuple):
 
     rows: Rows
     incidents: list[Incident]
+    suspects: list[Suspect]
 
 
 class Steps(NamedTuple):

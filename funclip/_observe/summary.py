@@ -23,7 +23,7 @@ def overview(run: Run) -> list[str]:
 
 def sections(run: Run) -> list[Section]:
     limits = [_other_limits(steps) for steps in steps_in(run.rows) if steps.run in (None, 0)]
-    return [x for x in (_incidents(run), *limits, _layers(run)) if x is not None]
+    return [x for x in (_incidents(run), _suspects(run), *limits, _layers(run)) if x is not None]
 
 
 def _label(steps: Steps) -> str:
@@ -55,6 +55,15 @@ def _incidents(run: Run) -> Section:
         half = _MOST_INCIDENTS // 2
         lines[half:-half] = [f"{more:,} more are in history.incidents()."]
     return Section("Incidents", lines or ["None."])
+
+
+def _suspects(run: Run) -> Section | None:
+    table = [["Row of the data set", "Gradient", "Step", "Rank", "Micro-batch", "Row in that"]]
+    for x in run.suspects:
+        index = "unknown" if x.index is None else str(x.index)
+        table.append([index, x.size, *map(str, (x.step, x.rank, x.micro_batch, x.row))])
+    note = "The examples with the largest gradients, by an estimate."
+    return Section("Suspects", [note], table) if run.suspects else None
 
 
 def _other_limits(steps: Steps) -> Section | None:

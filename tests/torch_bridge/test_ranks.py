@@ -101,6 +101,14 @@ class TestTwoRanks:
     def test_a_callback_sees_the_loss_of_every_rank(self, run, tmp_path):
         run(stacks.bad_data_on_one_rank_is_told_and_recorded_by_the_first, tmp_path)
 
+    @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+    def test_suspects(self, run, strategy, tmp_path):
+        run(stacks.a_bad_row_on_another_rank_is_named_with_no_collective, strategy, tmp_path)
+
+    def test_suspects_in_the_trainer(self, run, tmp_path):
+        need("transformers")
+        run(stacks.the_trainer_s_rows_are_named_on_every_rank, tmp_path)
+
     def test_a_deep_copy(self, run):
         run(stacks.a_copy_is_split_over_the_same_groups)
 

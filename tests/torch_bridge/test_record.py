@@ -183,7 +183,7 @@ def test_a_record_that_cannot_be_is_refused(options, cause):
         watched(**options)
 
 
-@pytest.mark.parametrize("name", ["steps.rows", "layers.rows", "incidents.json"])
+@pytest.mark.parametrize("name", ["steps.rows", "layers.rows", "findings.json"])
 def test_a_damaged_record_is_named_and_stops_no_resume(tmp_path, name):
     saved = through_a_file(train(watched(record=tmp_path), range(1, 41)))
     (tmp_path / name).write_text('[{"step": "1"}]')

@@ -1,0 +1,1 @@
+"""Which examples had the largest gradients, from the backward pass that a run makes anyway."""

@@ -1,0 +1,310 @@
+"""Which examples a step's gradient came from, in a plain loop."""
+
+import copy
+import gc
+import io
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracles import assert_close
+from peers import need
+from suspects import Regressor, bias_norms, language_model, table, texts, token_losses
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import funclip
+from funclip import bridge
+from funclip.__main__ import main
+
+
+def tracking(model, rate=0.0, **options):
+    trained = [p for p in model.parameters() if p.requires_grad]
+    inner = torch.optim.AdamW(trained, rate or 1e-30, fused=True)
+    return bridge.stabilize(inner, model=model, **{"track_examples": True} | options)
+
+
+def train(model, optimizer, steps, bad=None, micro_batches=2, scaler=None, way=None):
+    """`bad` has the bad rows by (step, micro-batch)."""
+    scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
+    for step in steps:
+        optimizer.zero_grad()
+        total = 0
+        for n in range(micro_batches):
+            x, labels = table(8, (bad or {}).get((step, n), ()), seed=10 * step + n)
+            with torch.autocast("cpu", enabled=way == "autocast"):
+                loss = model(x.requires_grad_(), labels)["loss"] / micro_batches
+            scaler.scale(loss).backward()
+            total += loss.detach()
+        if way in ("unscale", "clip early"):
+            scaler.unscale_(optimizer)
+        if way == "clip early":
+            optimizer.clip_grad_norm_(value=total)
+        scaler.step(optimizer, value=total)
+        scaler.update()
+    return optimizer
+
+
+def places(suspects):
+    return [(x.step, x.rank, x.micro_batch, x.row, x.index) for x in suspects]
+
+
+def ratios(optimizer, step=1):
+    of_step = [x for x in optimizer.suspects(100) if x.step == step]
+    return np.array([x.ratio for x in sorted(of_step, key=lambda x: (x.micro_batch, x.row))])
+
+
+def assert_proportional(found, expected, rtol=1e-4):
+    expected = np.asarray(expected.detach())
+    assert_close(found, expected / np.median(expected), rtol)
+
+
+@pytest.mark.parametrize("way", ["plain", "autocast", "reentrant", "non-reentrant", "frozen"])
+def test_a_bad_row_is_named_and_the_weights_are_the_same(cpu_route, caplog, way):
+    def run(**options):
+        model = Regressor()
+        if way.endswith("reentrant"):
+            model.run = partial(checkpoint, use_reentrant=way == "reentrant")
+        model.blocks.requires_grad_(way != "frozen")
+        optimizer = tracking(model, 1e-3, **options)
+        return model, train(model, optimizer, range(1, 31), {(20, 1): [5]}, way=way)
+
+    (model, optimizer), (twin, _) = run(), run(track_examples=False)
+    assert_close(model.state_dict(), twin.state_dict(), 0)
+    (incident,), (first, second, *_) = optimizer.incidents(), optimizer.suspects()
+    assert places([first]) == [(20, 0, 1, 5, None)]
+    assert first.ratio > 50 > 3 > second.ratio
+    assert (incident.examples[0], incident.spread) == (first, "few")
+    assert "Largest example: row 5 of micro-batch 1 of step 20 (" in caplog.messages[0]
+    assert "data" in incident.advice
+    (_, labels), _ = optimizer.batches()[first.step][first.micro_batch]
+    assert labels[first.row].abs() == 300
+
+
+def test_a_spike_from_all_the_examples_calls_for_a_lower_rate():
+    model = Regressor()
+    optimizer = train(model, tracking(model), range(1, 31))
+    model.head.weight.data *= 30  # as after a step that went astray
+    (incident,) = train(model, optimizer, [31]).incidents()
+    assert incident.spread == "all"
+    assert "It came from all the examples." in incident.account
+    assert incident.advice.endswith("a lower learning rate.")
+
+
+def test_a_bad_row_stands_out_where_its_step_does_not():
+    model = Regressor()
+    optimizer = tracking(model)
+    for step in range(1, 21):
+        x, labels = table(512, [7] * (step == 15), seed=step)
+        optimizer.zero_grad()
+        model(x, labels + 3)["loss"].backward()
+        optimizer.step()
+    assert (optimizer.incidents(), places(optimizer.suspects(1))) == ([], [(15, 0, 0, 7, None)])
+    assert len(optimizer.suspects(1000)) == 100
+
+
+@given(st.lists(st.lists(st.integers(2, 12), min_size=1, max_size=4), min_size=1, max_size=3))
+def test_the_figure_is_that_of_each_text_s_own_mean_loss(lengths_by_micro_batch):
+    transformers = need("transformers")
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(vocab_size=32, n_embd=8, n_layer=2, n_head=1, n_positions=12)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    batches = [texts(lengths, seed) for seed, lengths in enumerate(lengths_by_micro_batch)]
+    losses = torch.cat([token_losses(model(**x).logits, x["labels"]) for x in batches])
+    expected, optimizer = bias_norms(model, losses), tracking(model)
+    for batch in batches:
+        model(**batch).loss.backward()
+    optimizer.step()
+    assert_proportional(ratios(optimizer), expected)
+
+
+@pytest.mark.parametrize("pooling", ["first", "mean"])
+def test_an_encoder_s_loss_counts_each_text_once(pooling):
+    transformers = need("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=32, num_hidden_layers=2, **sizes)
+    model, batch = transformers.BertModel(config).eval(), texts([3, 20, 9, 14])
+    mask = batch["attention_mask"]
+
+    def losses():
+        states = model(batch["input_ids"], mask).last_hidden_state
+        mean = (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+        return ((mean if pooling == "mean" else states[:, 0])[:, 0] - torch.arange(4)).square()
+
+    expected, optimizer = bias_norms(model, losses()), tracking(model)
+    losses().mean().backward()
+    optimizer.step()
+    assert_proportional(ratios(optimizer), expected)
+
+
+def convnet(norm):
+    torch.manual_seed(0)
+    blocks = [x for n in (3, 4) for x in (nn.Conv2d(n, 4, 3), norm(), nn.ReLU(inplace=True))]
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 1))
+
+
+@pytest.mark.parametrize("norm", [partial(nn.GroupNorm, 2, 4), partial(nn.BatchNorm2d, 4)])
+def test_a_convnet(norm):
+    model, images = convnet(norm).eval(), torch.randn(5, 3, 8, 8)
+    expected, optimizer = bias_norms(model, model(images)[:, 0].square()), tracking(model)
+    model(images).square().mean().backward()
+    optimizer.step()
+    assert_proportional(ratios(optimizer), expected)
+
+
+@pytest.mark.parametrize("norm", [partial(nn.GroupNorm, 2, 4), partial(nn.BatchNorm2d, 4)])
+def test_an_example_that_is_not_finite_comes_first(norm):
+    optimizer = tracking(model := convnet(norm))
+    for step in range(1, 9):
+        images, targets = torch.randn(5, 3, 8, 8), torch.zeros(5, 1)
+        images[3, 0, 4, 4] = math.nan if step == 7 else 0
+        targets[1] = 1e6 * (step == 2)
+        optimizer.zero_grad()
+        (model(images) - targets).square().mean().backward()
+        optimizer.step()
+    first, second = optimizer.suspects(2)
+    assert (first.step, first.row, first.ratio, second.step, second.row) == (7, 3, math.inf, 2, 1)
+    assert "row 3 of micro-batch 0 of step 7 (not finite)" in str(optimizer.incidents()[-1])
+
+
+def test_spoiled_weights_are_blamed_on_no_example():
+    optimizer = train(model := Regressor(), tracking(model), range(1, 9))
+    model.head.weight.data.fill_(math.nan)
+    (incident,) = train(model, optimizer, [9]).incidents()
+    assert (incident.examples, optimizer.suspects(1)[0].ratio < 5) == ((), True)
+
+
+@pytest.mark.parametrize("way", ["step", "unscale", "clip early"])
+def test_a_loss_scale_moves_no_figure(cpu_route, way):
+    scaler = torch.amp.GradScaler("cpu", 2.0**128 - 2.0**104, 8.0, 2.0**-100, growth_interval=2)
+    scaled = train(model := Regressor(), tracking(model), range(9), scaler=scaler, way=way)
+    plain = train(model := Regressor(), tracking(model), range(1, 9))
+    assert scaled.metrics()["skipped_total"] == 1
+    assert all(math.isfinite(x.ratio) for x in scaled.suspects(100))
+    assert_close(ratios(scaled, step=9), ratios(plain, step=8), 0.05)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # the method is getting another name
+def test_lora_under_the_library_s_own_checkpointing():
+    peft = need("peft")
+    for is_reentrant in (True, False):
+        model = language_model()
+        model.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).train()
+        optimizer = tracking(model)
+        for step in range(1, 4):
+            for micro_batch in range(2):
+                batch = texts([24] * 4, seed=step + micro_batch)
+                batch["labels"][2, : -1 if (step, micro_batch) == (3, 1) else 0] = -100
+                model(**batch, use_cache=False).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert places(optimizer.suspects(1)) == [(3, 0, 1, 2, None)]
+        assert len(optimizer.suspects(100)) == 24
+
+
+def test_passes_are_told_apart_in_any_order_and_others_are_passed_over():
+    optimizer = tracking(model := Regressor())
+    model(*table(4, [0]))["loss"].backward()
+    optimizer.zero_grad()
+    losses = [model(*table(4, bad))["loss"] for bad in ([], [3])]
+    with torch.no_grad():
+        model(*table(9))
+    torch.autograd.grad(losses[0], list(model.parameters()), create_graph=True)
+    for loss in losses:
+        loss.backward()
+    optimizer.step()
+    assert places(optimizer.suspects(1)) == [(1, 0, 1, 3, None)]
+    assert len(optimizer.suspects()) == 8
+
+
+class TimeFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(8)
+
+    def forward(self, x):
+        return self.norm(x.transpose(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: nn.Linear(8, 8), "needs normalization layers"),
+        (lambda: nn.TransformerEncoderLayer(8, 1), "'self_attn' has batch_first=False"),
+        (lambda: torch.compile(nn.LayerNorm(8), backend="eager"), "compiled"),
+        (TimeFirst, r"a batch of 2 .* shape \(3, 2, 8\)"),
+        (lambda: nn.Sequential(nn.LayerNorm(8).requires_grad_(False), nn.Linear(8, 8)), "below"),
+    ],
+)
+def test_a_model_that_cannot_be_followed_is_refused(make, cause):
+    model = make()
+    before = copy.deepcopy(model.state_dict())
+
+    def run():
+        optimizer = tracking(model, 1.0)
+        model(torch.randn(2, 3, 8)).square().sum().backward()
+        optimizer.step()
+
+    with pytest.raises(ValueError, match=cause):
+        run()
+    assert_close(model.state_dict(), before, 0)
+
+
+def test_a_model_that_is_compiled_later_is_refused_on_the_first_step():
+    optimizer = tracking(model := nn.Sequential(nn.LayerNorm(8)))
+    torch.compile(model, backend="eager", fullgraph=True)(torch.randn(2, 8)).sum().backward()
+    with pytest.raises(ValueError, match="compiled model"):
+        optimizer.step()
+
+
+def test_what_it_needs_is_named():
+    inner = torch.optim.SGD((model := Regressor()).parameters())
+    with pytest.raises(ValueError, match="needs the model"):
+        bridge.stabilize(inner, track_examples=True)
+    with pytest.raises(ValueError, match="needs incidents"):
+        tracking(model, incidents=False)
+    with pytest.raises(ValueError, match="track_examples=True"):
+        bridge.stabilize(inner).suspects()
+
+
+def test_the_hooks_go_with_the_optimizer_and_do_nothing_in_a_copy():
+    optimizer = tracking(model := convnet(partial(nn.BatchNorm2d, 4)))
+    torch.save(model, io.BytesIO())
+    copy.deepcopy(model)(torch.randn(3, 3, 8, 8)).sum().backward()
+    model(torch.randn(2, 3, 8, 8)).sum().backward()
+    optimizer.step()
+    assert len(optimizer.suspects()) == 2
+    del optimizer
+    gc.collect()
+    assert not any(x._forward_hooks or x._forward_pre_hooks for x in model.modules())
+
+
+def test_suspects_outlast_a_resume_and_reach_the_report_without_the_data(tmp_path, capsys):
+    bad = {(12, 0): [1], (24, 1): [2], (36, 0): [3]}
+    optimizer = train(model := Regressor(), tracking(model, record=tmp_path), range(1, 21), bad)
+    saved = copy.deepcopy(optimizer.state_dict())
+    train(model, optimizer, range(21, 31), bad).load_state_dict(saved)
+    assert list(optimizer.batches()) == [12]
+    (optimizer := tracking(model := Regressor(), record=tmp_path)).load_state_dict(saved)
+    train(model, optimizer, range(31, 41), bad).history().save(tmp_path / "run.npz")
+    assert {(x.step, x.row) for x in optimizer.suspects(2)} == {(12, 1), (26, 3)}
+    for history in map(funclip.History.load, (tmp_path, tmp_path / "run.npz")):
+        assert history.suspects() == optimizer.suspects()
+        assert history.incidents() == optimizer.incidents()
+        assert {x.step for x in history[:20].suspects()} <= set(range(21))
+        assert "<h3>Suspects</h3>" in history._repr_html_()
+    main(["report", str(tmp_path)])
+    assert optimizer.suspects()[0].size in capsys.readouterr().out.partition("Suspects")[2]
+
+
+def test_only_the_last_incidents_keep_their_batches():
+    optimizer = tracking(model := Regressor())
+    steps = [20, 40, 60, 400, 600]
+    train(model, optimizer, range(1, 605), {(step, 0): [0] for step in steps}, micro_batches=1)
+    assert list(optimizer.batches()) == steps[1:]
