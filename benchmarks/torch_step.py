@@ -121,7 +121,7 @@ def suspects(device: str) -> Iterator[Row]:
 
     sizes: dict[str, Any] = {"hidden_size": 384, "num_hidden_layers": 8, "num_attention_heads": 6}
     llama = hf.LlamaConfig(vocab_size=8192, intermediate_size=1024, **sizes)
-    models = {
+    models: dict[str, Any] = {
         "GPT-2 small": hf.GPT2LMHeadModel(hf.GPT2Config()),
         "LoRA on GPT-2 small": peft.get_peft_model(
             hf.GPT2LMHeadModel(hf.GPT2Config()), peft.LoraConfig(fan_in_fan_out=True)

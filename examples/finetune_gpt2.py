@@ -32,7 +32,8 @@ def passages() -> list[dict[str, torch.Tensor]]:
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)[: ROWS * LENGTH].view(ROWS, -1)
     tokens[17, 2:] = tokenizer.eos_token_id  # nearly empty, and its padding is not masked
     labels = tokens.clone()
-    labels[58, :-1] = IGNORED  # so long a prompt that one token of the answer is left
+    labels[58] = IGNORED  # so long a prompt that only the first token of its answer is left
+    labels[58, -1] = tokens[58, -1] = tokenizer("Yes").input_ids[0]
     labels[131] = tokenizer.eos_token_id  # the labels of an empty row
     return [{"input_ids": x, "labels": y} for x, y in zip(tokens, labels, strict=True)]
 

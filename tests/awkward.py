@@ -164,4 +164,3 @@ MODELS = {
     "experts, looped": lambda: experts("eager"),
     "experts, grouped": lambda: experts("grouped_mm"),
 }
-MOVING = {"last token", "routed", "packed GRU", "experts, looped", "experts, grouped"}

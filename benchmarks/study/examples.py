@@ -16,46 +16,58 @@ from tables import print_table
 
 import funclip
 from funclip._per_example.choices import auto_limit
-from study import tasks
+from study import problems, tasks
+from study.games import Game, reinforce
 
-SEEDS, MULTIPLES, LIMITS = np.arange(8), [2, 4, 8, 16], [0.03, 0.1, 0.3, 1, 3, 10, np.inf]
+SEEDS, LIMITS = np.arange(8), [0.03, 0.1, 0.3, 1, 3, 10, np.inf]
+CHOICES = [(4, 0), (4, 0.3), (4, 1), (4, 3), (2, 1), (8, 1)]  # of a multiple and a floor
+# Here the signal is in a few large examples.
+RARE = [
+    tasks.Task("A class of 2%", problems.rare_class(0.02), "Adam", 0.01),
+    tasks.Task("A class of 5%", problems.rare_class(0.05), "SGD", 0.1),
+    tasks.Task("Bandit, 40 arms", Game(reinforce, 40, prompts=4, episodes=1), "Adam", 0.03),
+    tasks.Task("Bandit, 60 arms", Game(reinforce, 60, episodes=1), "plain SGD", 3.0),
+]
 _LEFT_OUT = "RNN", "Transformer", "Norms grow"  # for time
 
 
-def gradient(task: tasks.Task, multiple: Any, params: Any, key: jax.Array) -> Any:
+def gradient(task: tasks.Task, choice: Any, params: Any, key: jax.Array) -> Any:
     def loss(params: Any, key: jax.Array) -> jax.Array:
-        return task.problem.loss(params, key, 1, True)  # type: ignore[call-arg, arg-type]
+        if isinstance(task.problem, Game):
+            return task.problem.loss(params, jax.lax.stop_gradient(params), key)
+        return task.problem.loss(params, key, 1, True)
 
     grads = jax.vmap(jax.grad(loss), (None, 0))(params, jax.random.split(key, tasks.BATCH))
     norms = jax.vmap(optax.tree.norm)(grads)
-    factors = jnp.minimum(1, auto_limit(norms, jnp, multiple) / norms) / tasks.BATCH
+    factors = jnp.minimum(1, auto_limit(norms, jnp, *choice) / norms) / tasks.BATCH
     return jax.tree.map(partial(jnp.tensordot, factors, axes=1), grads)
 
 
 def ratios(task: tasks.Task) -> np.ndarray:
-    """For each multiple: the loss under it and `stabilize`, over that under the best limit."""
+    """For each choice: the loss under it and `stabilize`, over that under the best limit."""
 
-    def by_example(multiple: Any, seed: jax.Array) -> jax.Array:
-        clipping = replace(task, gradient=partial(gradient, task, multiple))
+    def by_example(choice: Any, seed: jax.Array) -> jax.Array:
+        clipping = replace(task, gradient=partial(gradient, task, choice))
         return clipping.train(funclip.stabilize, seed)
 
     def by_batch(limit: Any, seed: jax.Array) -> jax.Array:
-        plain = replace(task, gradient=partial(gradient, task, jnp.inf))
+        plain = replace(task, gradient=partial(gradient, task, (jnp.inf, 0)))
         return plain.train(partial(funclip.guard, funclip.clip_by_global_norm(limit)), seed)
 
     def mean_losses(train: Any, settings: list[Any]) -> np.ndarray:
         sweep = jax.jit(jax.vmap(jax.vmap(train, (None, 0)), (0, None)))
         return stats.gmean(sweep(np.array(settings, "f"), SEEDS), axis=1)
 
-    return mean_losses(by_example, MULTIPLES) / mean_losses(by_batch, LIMITS).min()
+    return mean_losses(by_example, CHOICES) / mean_losses(by_batch, LIMITS).min()
 
 
 def trial() -> None:
-    for half in (tasks.FOR_DESIGN, tasks.SET_ASIDE):
-        chosen = [x for x in half if not isinstance(x.problem, tasks.Game)]
-        found = {x.name: ratios(x) for x in chosen if not any(w in x.name for w in _LEFT_OUT)}
+    every = [x for x in (*tasks.FOR_DESIGN, *tasks.SET_ASIDE) if not isinstance(x.problem, Game)]
+    for chosen in (RARE, [x for x in every if not any(word in x.name for word in _LEFT_OUT)]):
+        found = {task.name: ratios(task) for task in chosen}
         found["**Geometric mean**"] = stats.gmean(list(found.values()))
+        headings = [f"{multiple} x, floor {floor}" for multiple, floor in CHOICES]
         print_table(
-            {"Task": name} | {f"{n} x": f"{x:.2f}" for n, x in zip(MULTIPLES, row, strict=True)}
+            {"Task": name} | {k: f"{x:.2f}" for k, x in zip(headings, row, strict=True)}
             for name, row in found.items()
         )

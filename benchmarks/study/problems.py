@@ -76,6 +76,17 @@ def classification(corrupted: float = 0.0, zero_head: bool = False) -> Problem:
     return Problem(lambda key: _mlp_init(key, CLASSES, zero_head), loss)
 
 
+def rare_class(share: float) -> Problem:
+    """An MLP tells the few inputs that lie far out along one direction."""
+
+    def loss(params: Any, key: Array, size: int, training: bool) -> Array:
+        x = random.normal(key, (size, FEATURES))
+        is_rare = x.sum(1) / FEATURES**0.5 > jax.scipy.stats.norm.ppf(1 - share)
+        return cross_entropy(_mlp(params, x), is_rare.astype(int)).mean()
+
+    return Problem(lambda key: _mlp_init(key, 2), loss)
+
+
 def linear() -> Problem:
     """Least squares on features of unequal size, with every weight zero at the start."""
 

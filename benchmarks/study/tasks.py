@@ -1,7 +1,6 @@
 """The study's tasks. Most are in pairs, and a seeded coin sets one of each pair aside.
 
-Each rate in a pair is the best, of a grid in half decades, under a limit of 1. The multiple in
-"auto" was chosen without the tasks set aside.
+Each rate in a pair is the best, of a grid in half decades, under a limit of 1.
 """
 
 import random

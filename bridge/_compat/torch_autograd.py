@@ -9,15 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode as DispatchMode
 
-__all__ = [
-    "DispatchMode",
-    "backward_pass_id",
-    "describe",
-    "hooks_held_back",
-    "is_compiled",
-    "mutates",
-    "without_values",
-]
+__all__ = ["DispatchMode"]
 
 
 def without_values(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
@@ -41,18 +33,16 @@ def mutates(operator: Any) -> bool:
     return operator._schema.is_mutable
 
 
-def describe(node: Any) -> list[Any]:
-    """The shapes that a node of the graph takes, and its settings, but for tensors."""
-    kind: Any = type(node)
-    settings = [getattr(node, name) for name in _saved_settings(kind)]
-    settings += getattr(node, "__dict__", {}).values()  # a custom function's `ctx`
-    return [[(x.shape, x.dtype) for x in node._input_metadata], *settings]
-
-
 @cache
-def _saved_settings(kind: type) -> list[str]:
-    names = dir(kind)
-    return [x for x in names if x.startswith("_saved_") and f"_raw{x}" not in names]
+def only_views(operator: Any) -> bool:
+    """Whether its results share the memory of its first argument, and no value changes."""
+    is_unmarked = operator.overloadpacket.__name__.startswith(("_unsafe_view", "unsafe_split"))
+    return operator.is_view or is_unmarked or torch.Tag.inplace_view in operator.tags
+
+
+def current_node() -> Any:
+    """Of the graph, while a backward pass runs it."""
+    return torch._C._current_autograd_node()
 
 
 @contextmanager

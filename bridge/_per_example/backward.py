@@ -1,23 +1,35 @@
 """`backward`, with each example's gradient clipped first."""
 
 import warnings
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from funclip._per_example.choices import auto_limit, check_options
+from funclip._incidents.layers import listing
+from funclip._per_example.choices import (
+    auto_limit,
+    check_can_choose_limit,
+    check_options,
+    example_factors,
+)
 from funclip.bridge._compat.torch_autograd import hooks_held_back
 from funclip.bridge._compat.torch_tensors import is_fsdp1, under_fsdp2
 from funclip.bridge._functional import as_limit
+from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.gradients import is_dtensor
 from funclip.bridge._grads.parameters import Parameters, named_parameters
+from funclip.bridge._per_example.accumulate import accumulate, refusing_together
 from funclip.bridge._per_example.clip import Batch, norm_of, scaled
-from funclip.bridge._per_example.graph import Graph, read_graph
-from funclip.bridge._per_example.plan import separate
+from funclip.bridge._per_example.custom import refusing_other_passes, watching_nodes
+from funclip.bridge._per_example.graph import Graph, leaves_below, read_graph
+from funclip.bridge._per_example.terms import Gradient
+from funclip.bridge._per_example.trace import Trace
+from funclip.bridge._per_example.unsummed import Unsummed
 
-_warned: set[str] = set()  # of these operators
+_ROUNDING = 1.05  # more than bfloat16 can add to a norm that isn't doubtful
 
 
 class Report(NamedTuple):
@@ -68,75 +80,126 @@ def clipped_backward(
     kept = _checked_mask(losses, mask)
     if not isinstance(scaler, torch.amp.GradScaler | None):
         raise TypeError(f"scaler must be a torch.amp.GradScaler or None, got {scaler!r}.")
+    if isinstance(limit, str):
+        check_can_choose_limit(losses.numel())
+    weights = kept / max(1, kept.sum() if reduction == "mean" else 1)
+    choose = (lambda norms: auto_limit(norms, np)) if isinstance(limit, str) else lambda _: limit
+    return weighted_backward(
+        losses, parameters_or_module, choose, weights, scaler, reduction == "mean"
+    )
+
+
+def weighted_backward(
+    losses: Tensor,
+    source: Parameters,
+    choose_limit: Callable[[np.ndarray], float],
+    weights: np.ndarray,
+    scaler: torch.amp.GradScaler | None,
+    needs_one: bool,
+) -> Report:
+    """For `(losses * weights).sum()`. The norms and the limit are without the `weights`."""
+    named = _checked_parameters(source)
     with torch.enable_grad():
         flat = losses.reshape(-1)
-    graph = read_graph(flat, _checked_parameters(parameters_or_module))
+    graph = read_graph(flat, list(named.values()))
     if not graph.parameters:
         raise ValueError("The losses depend on none of these parameters.")
     scale = 1.0 if scaler is None else float(scaler.scale(torch.ones((), device=losses.device)))
     # The seeds of the plain backward pass, so that half precision has the range that it had.
-    seeds = torch.full_like(flat, scale / max(1, kept.sum() if reduction == "mean" else 1))
+    seeds, mask = torch.from_numpy(scale * weights).to(flat.dtype), weights > 0
 
     without_autocast = torch.autocast(losses.device.type, enabled=False)
-    with torch.no_grad(), without_autocast, hooks_held_back(graph.parameters):
-        batch = _measured(flat, graph, seeds, kept)
-        norms = batch.norms / float(seeds[:1].sum() or 1)
-        limit = float(auto_limit(norms, np)) if isinstance(limit, str) else limit
-        is_good = kept & np.isfinite(norms)
-        weights = np.divide(
-            limit, norms, out=is_good.astype(float), where=is_good & (norms > limit)
+    with refusing_together(source, graph.parameters), torch.no_grad(), without_autocast:
+        batch = _measured(flat, graph, named, upload(seeds, flat.device), mask)
+        norms = batch.norms / np.where(mask, seeds.double().numpy(), 1)
+        limit, values = float(choose_limit(norms)), flat.cpu().double().numpy(force=True)
+        is_kept, factor = example_factors(norms, limit, mask, values, scale != 1, needs_one, np)
+        is_void = bool(np.isnan(factor.value).any())
+        factors = np.where(is_kept & (not is_void), factor.value * factor.shift, 0)
+        sums = batch.weighted_sums(
+            factors, may_round=bool((norms[is_kept] * _ROUNDING < limit).all())
         )
-        sums = batch.weighted_sums(weights)
-    is_lost = kept & ~is_good
-    # Under loss scaling a sound example may overflow. The scaler must see that, to back off.
-    overflowed = scale != 1 and (is_lost & flat.isfinite().numpy(force=True)).any()
-    if overflowed or (reduction == "mean" and is_lost.any() and not is_good.any()):
-        sums = [x * torch.nan for x in sums]
-    _accumulate(batch.parameters, sums)
+    accumulate(source, batch.parameters, [x * torch.nan for x in sums] if is_void else sums)
     dtype = torch.promote_types(losses.dtype, torch.float32)
-    return Report(torch.tensor(norms, dtype=dtype, device=losses.device).view(losses.shape), limit)
+    return Report(
+        upload(torch.from_numpy(norms).to(dtype), losses.device).view(losses.shape), limit
+    )
 
 
 class _Whole:
     """A batch of one example, or of none, needs only the plain pass."""
 
-    def __init__(self, losses: Tensor, graph: Graph, seeds: Tensor, mask: np.ndarray) -> None:
-        self.parameters = graph.parameters
-        self.grads = torch.autograd.grad(losses, self.parameters, seeds, materialize_grads=True)
-        self.norms = np.where(mask, norm_of(self.grads), 0)
+    def __init__(self, parameters: list[Tensor], grads: list[Tensor], mask: np.ndarray) -> None:
+        self.parameters, self.grads = parameters, grads
+        self.norms = np.where(mask, norm_of(grads), 0)
 
-    def weighted_sums(self, weights: np.ndarray) -> list[Tensor]:
+    def weighted_sums(self, weights: np.ndarray, may_round: bool) -> list[Tensor]:
         return [scaled(x, weights[0]) if weights.any() else torch.zeros_like(x) for x in self.grads]
 
 
-def _measured(losses: Tensor, graph: Graph, seeds: Tensor, mask: np.ndarray) -> Batch | _Whole:
+def _measured(
+    losses: Tensor, graph: Graph, named: dict[str, Tensor], seeds: Tensor, mask: np.ndarray
+) -> Batch | _Whole:
     if len(losses) < 2:
-        return _Whole(losses, graph, seeds, mask)
-    found = separate(losses, graph, seeds)
-    if new := sorted(found.operators - _warned):
-        _warned.update(new)
-        warnings.warn(
-            f"clipped_backward can't follow the examples through {', '.join(new)}. The result is "
-            f"exact, but {len(found.left)} parameters take a backward pass for each example.",
-            stacklevel=4,
+        pairs = zip(graph.parameters, _gradients(losses, graph, named, seeds), strict=True)
+        return _Whole(
+            graph.parameters, [torch.zeros_like(p) if x is None else x for p, x in pairs], mask
         )
-    return Batch(losses, seeds, found, mask)
+    trace = Trace(len(losses), copies_factors=bool(graph.custom))
+    trace.ledger.write(seeds, np.arange(len(seeds)))
+    with watching_nodes(graph, trace), trace:
+        grads = _gradients(losses, graph, named, seeds)
+    pairs = zip(graph.parameters, grads, strict=True)
+    gradients = [_by_example(trace, p, grad) for p, grad in pairs if grad is not None]
+    del grads, pairs  # or the factors would stay until all the sums are made
+    _warn_if_slow(trace, named)
+    batch = Batch(gradients, mask, losses.device)
+    if trace.has_strays:  # blame the examples whose loss is bad, or failing those, all
+        is_bad = ~losses.isfinite().numpy(force=True)
+        batch.norms[mask & (is_bad if is_bad.any() else np.isfinite(batch.norms).all())] = np.nan
+    return batch
 
 
-def _accumulate(parameters: list[Tensor], sums: list[Tensor]) -> None:
-    """Through autograd, so that hooks run and DDP reduces. It takes over a sum that is let go."""
+def _gradients(
+    losses: Tensor, graph: Graph, named: dict[str, Tensor], seeds: Tensor
+) -> tuple[Tensor | None, ...]:
+    """On this thread, whatever the devices. A custom function may hide parameters, so all run."""
+    parameters = list(named.values())
+    hides_some = bool(graph.custom) and len(graph.parameters) < len(parameters)
+    wanted = graph.parameters + graph.other_leaves * hides_some
+    with (
+        hooks_held_back(graph.parameters),
+        refusing_other_passes(losses, parameters if graph.custom else []),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        return torch.autograd.grad(losses, wanted, seeds, allow_unused=True)[
+            : len(graph.parameters)
+        ]
 
-    class Given(torch.autograd.Function):
-        @staticmethod
-        def forward(context: object, *_: Tensor) -> Tensor:
-            return parameters[0].new_zeros(())
 
-        @staticmethod
-        def backward(context: object, *_: Tensor) -> tuple[Tensor, ...]:
-            return tuple(sums.pop(0).to(p.dtype) for p in parameters)
+def _by_example(trace: Trace, parameter: Tensor, grad: Tensor) -> Gradient:
+    if not isinstance(grad, Unsummed):
+        cause = trace.ledger.spoiled(grad) if trace.ledger.has(grad) else None
+        if cause is not None or (not trace.ledger.has(grad) and grad.to_dense().any()):
+            what = cause.operator if cause else "values of its own"
+            raise ValueError(
+                f"A hook or a custom function uses {what} on a gradient. That is not linear, so "
+                "the batch's gradient is no sum of its examples'. Take it out; hooks on parameters "
+                "are fine."
+            )
+    unsummed = trace.as_unsummed(grad)
+    return Gradient(unsummed.terms, parameter, unsummed.is_sparse_table)
 
-    with torch.enable_grad():
-        Given.apply(*parameters).backward()
+
+def _warn_if_slow(trace: Trace, named: dict[str, Tensor]) -> None:
+    if trace.slow:
+        below = leaves_below(node for nodes in trace.slow.values() for node in nodes)
+        names = [name for name, p in named.items() if id(p) in below]
+        warnings.warn(
+            f"clipped_backward has no quick way through {', '.join(trace.slow)}, on the way to "
+            f"{listing(names)}. The result is exact, but that runs once for each example.",
+            stacklevel=6,
+        )
 
 
 def _checked_mask(losses: Tensor, mask: Tensor | None) -> np.ndarray:
@@ -155,9 +218,12 @@ def _checked_mask(losses: Tensor, mask: Tensor | None) -> np.ndarray:
     return values.bool().reshape(-1).numpy()
 
 
-def _checked_parameters(source: Parameters) -> list[Tensor]:
+def _checked_parameters(source: Parameters) -> dict[str, Tensor]:
+    """Those that train."""
+    if isinstance(source, nn.DataParallel):
+        raise ValueError("DataParallel adds up its replicas' gradients unseen. Use DDP.")
     is_module = isinstance(source, nn.Module)
-    named = named_parameters(source.named_parameters() if is_module else source, stacklevel=3)  # type: ignore[union-attr]
+    named = named_parameters(source.named_parameters() if is_module else source, stacklevel=4)  # type: ignore[union-attr]
     sharded = under_fsdp2()
     if any(is_dtensor(p) or is_fsdp1(p) or id(p) in sharded for p in named.values()):
         raise ValueError(
@@ -169,4 +235,8 @@ def _checked_parameters(source: Parameters) -> list[Tensor]:
             raise ValueError(
                 f"Parameter {name!r} must be a real leaf tensor, as an nn.Parameter is."
             )
-    return [p for p in named.values() if p.requires_grad]
+        if hasattr(p, "grad_sample"):
+            raise ValueError(
+                "Opacus has wrapped this model, and clips it itself. Pass a plain one."
+            )
+    return {name: p for name, p in named.items() if p.requires_grad}

@@ -6,6 +6,7 @@ made dense, and what is measured then is what is added.
 
 import math
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 import torch
@@ -16,56 +17,51 @@ from funclip._per_example.choices import is_sound
 from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.gradients import Gradients
 from funclip.bridge._grads.views import widen
-from funclip.bridge._per_example.plan import Separated
+from funclip.bridge._per_example.terms import Gradient
 
 
 class Batch:
-    """The gradients of `losses * seeds`. Those that are `left` take a pass for each example."""
+    """Its one wait for the device is for the norms."""
 
-    def __init__(self, losses: Tensor, seeds: Tensor, found: Separated, mask: np.ndarray) -> None:
-        self.losses, self.seeds, self.gradients, self.left = losses, seeds, *found[:2]
-        self.parameters = [x.parameter for x in self.gradients] + self.left
+    def __init__(self, gradients: list[Gradient], mask: np.ndarray, device: torch.device) -> None:
+        self.gradients, self.parameters = gradients, [x.parameter for x in gradients]
         squares, gross = np.zeros((2, len(mask)))
-        if each := [x.squared_norms().to(losses.device) for x in self.gradients]:
+        if each := [x.squared_norms().to(device) for x in gradients]:
             squares, gross = torch.stack(each).numpy(force=True).sum(0, float)
         self.is_doubtful = mask & ~is_sound(squares, gross, np.dtype("f"))
         self.norms = np.sqrt(np.where(mask & ~self.is_doubtful, squares, 0))
         for i in np.flatnonzero(self.is_doubtful).tolist():
-            self.norms[i] = norm_of(self._dense(i))
-        for i in np.flatnonzero(mask).tolist() if self.left else ():
-            rest = norm_of(self._by_a_pass(np.arange(len(mask)) == i))
-            self.norms[i] = np.hypot(self.norms[i], rest)
-        if found.has_strays:  # blame the examples whose loss is bad, or failing those, all
-            is_bad = ~losses.isfinite().numpy(force=True)
-            self.norms[mask & is_bad] = np.nan
-            if not is_bad.any() and np.isfinite(self.norms).all():
-                self.norms[mask] = np.nan
+            self.norms[i] = norm_of(_of_one(x, i) for x in gradients)
 
-    def weighted_sums(self, weights: np.ndarray) -> list[Tensor]:
-        """An example with a weight of zero adds nothing, whatever it holds."""
+    def weighted_sums(self, weights: np.ndarray, may_round: bool) -> list[Tensor]:
+        """An example with a weight of zero adds nothing, whatever it holds.
+
+        Args:
+            may_round: whether all examples are so far below the limit that bfloat16 will do.
+        """
         (sound,) = np.nonzero((weights > 0) & ~self.is_doubtful)
-        by, sums = torch.from_numpy(weights[sound]), []
+
+        @cache
+        def on(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, slice | Tensor]:
+            picked = slice(None) if len(sound) == len(weights) else upload(sound, device)
+            return upload(torch.from_numpy(weights[sound]).to(dtype), device), picked
+
         # Dropped one by one, so that the factors make room for the sums.
         pending, doubtful = self.gradients[::-1], np.flatnonzero((weights > 0) & self.is_doubtful)
-        self.gradients = []
+        self.gradients, sums = [], []
         while pending:
-            device = (gradient := pending.pop()).parameter.device
-            picked = slice(None) if len(sound) == len(weights) else upload(sound, device)
-            total = gradient.weighted_sum(by, picked)
+            like = (gradient := pending.pop()).parameter
+            by, picked = on(like.device, torch.promote_types(like.dtype, torch.float32))
+            total = gradient.weighted_sum(by, picked, may_round or like.dtype == torch.bfloat16)
             for i in doubtful.tolist():
-                dense = gradient.weighted_sum(torch.ones(1), slice(i, i + 1))
-                total += scaled(dense, weights[i])
-            sums.append(total)
-        return sums + (self._by_a_pass(weights) if self.left else [])
+                total += scaled(_of_one(gradient, i), weights[i])
+            sums.append(total.to_sparse(1) if gradient.is_sparse else total)
+        return sums
 
-    def _dense(self, i: int) -> Iterable[Tensor]:
-        return (x.weighted_sum(torch.ones(1), slice(i, i + 1)) for x in self.gradients)
 
-    def _by_a_pass(self, weights: np.ndarray) -> list[Tensor]:
-        seeds = self.seeds * self.seeds.new_tensor(weights)
-        return list(
-            torch.autograd.grad(self.losses, self.left, seeds, True, materialize_grads=True)
-        )
+def _of_one(gradient: Gradient, example: int) -> Tensor:
+    one = widen(gradient.parameter.new_ones(1))
+    return gradient.weighted_sum(one, slice(example, example + 1), may_round=False)
 
 
 def norm_of(tensors: Iterable[Tensor]) -> float:

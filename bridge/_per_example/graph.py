@@ -1,50 +1,65 @@
-"""What the autograd graph says before any pass runs."""
+"""What the autograd graph says before its pass runs."""
 
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from funclip.bridge._compat.torch_autograd import describe
-
-_REENTRANT = (
-    "Reentrant checkpointing hides its layers from clipped_backward. Pass use_reentrant=False."
-)
-_COMPILED = (
-    "A compiled backward pass shows no operators, so its examples can't be told apart. Call the "
-    "model without torch.compile, or pass a scalar loss to clip the batch as one example."
-)
+_REFUSED = {
+    "CheckpointFunctionBackward": (
+        "Reentrant checkpointing hides its layers from clipped_backward. Pass use_reentrant=False."
+    ),
+    "CompiledFunctionBackward": (
+        "A compiled backward pass shows no operators, so its examples can't be told apart. Call "
+        "the model without torch.compile, or pass a scalar loss to clip the batch as one example."
+    ),
+}
+_WRITE_INTO_VIEWS = "torch::autograd::CopySlices", "AsStridedBackward0"
 
 
 class Graph(NamedTuple):
     parameters: list[Tensor]  # those that the losses depend on
-    key: bytes  # the same for graphs of the same operators, shapes and integer settings
+    other_leaves: list[Tensor]
+    custom: list[Any]  # the nodes of custom functions
+    in_place: list[Any]  # those of torch's own that write a gradient into a buffer
 
 
 def read_graph(losses: Tensor, parameters: Sequence[Tensor]) -> Graph:
-    wanted, found = {id(p) for p in parameters}, []
-    nodes: list[Any] = [losses.grad_fn]
-    places, lines = {losses.grad_fn: 0}, []
+    wanted, graph = set(map(id, parameters)), Graph([], [], [], [])
+    for node in _nodes_below([losses.grad_fn]):
+        if (leaf := getattr(node, "variable", None)) is not None:
+            (graph.parameters if id(leaf) in wanted else graph.other_leaves).append(leaf)
+        elif isinstance(node, BackwardCFunction):
+            _check_custom(node, losses.numel())
+            graph.custom.append(node)
+        elif node.name() in _WRITE_INTO_VIEWS:
+            graph.in_place.append(node)
+    return graph
+
+
+def leaves_below(nodes: Iterable[Any]) -> set[int]:
+    return {id(node.variable) for node in _nodes_below(nodes) if hasattr(node, "variable")}
+
+
+def _nodes_below(roots: Iterable[Any]) -> Iterator[Any]:
+    nodes = list(dict.fromkeys(filter(None, roots)))
+    seen = set(nodes)
     for node in nodes:
-        if (name := node.name()) == "CheckpointFunctionBackward":
-            raise ValueError(_REENTRANT)
-        if name == "CompiledFunctionBackward" and losses.numel() > 1:
-            raise ValueError(_COMPILED)
-        if is_wanted := id(getattr(node, "variable", None)) in wanted:
-            found.append(node.variable)
+        yield node
         for child, _ in node.next_functions:
-            if child is not None and child not in places:
-                places[child] = len(nodes)
+            if child is not None and child not in seen:
+                seen.add(child)
                 nodes.append(child)
-        edges = [(places.get(child), n) for child, n in node.next_functions]
-        shapes, *settings = describe(node)
-        lines.append((name, is_wanted, edges, shapes, list(map(_structural, settings))))
-    return Graph(found, hashlib.sha256(repr((losses.device, lines)).encode()).digest())
 
 
-def _structural(setting: Any) -> Any:
-    """A float can scale a row, but not move it."""
-    if isinstance(setting, tuple | list):
-        return list(map(_structural, setting))
-    return setting if isinstance(setting, int | str | slice) else None
+def _check_custom(node: Any, count: int) -> None:
+    name = node.name()
+    if name in _REFUSED and (count > 1 or name != "CompiledFunctionBackward"):
+        raise ValueError(_REFUSED[name])
+    if name == "BroadcastBackward" and hasattr(node, "input_device"):
+        raise ValueError("DataParallel adds up its replicas' gradients unseen. Use DDP.")
+    if name == "_DDPSinkBackward" and node.ddp_weakref().static_graph:
+        raise ValueError(
+            "With static_graph=True, DDP would not reduce the clipped gradients. Turn it off."
+        )

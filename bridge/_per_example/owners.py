@@ -1,89 +1,193 @@
-"""Which example owns each row of a sum.
+"""Which example owns each value of a cotangent, that is, of a gradient on its way back.
 
-The backward pass is linear. Seed one example with a factor, and its rows grow by exactly that.
+**Owners** are a small integer array on the host that broadcasts to the tensor, such as one of shape
+(batch, 1, 1). They are kept for its memory, so that every view has them with no rule of its own.
 """
 
-from typing import NamedTuple, Self
+import math
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 from torch import Tensor
 
-from funclip.bridge._grads.devices import float64_home, upload
+from funclip.bridge._grads.devices import upload
 
-UNKNOWN, MIXED = -1, -2  # a row that is zero or not finite; one of several examples
-_TOLERANCE = 0.01  # kernels that add in no fixed order don't repeat themselves exactly
-_LEAST = 1e-30  # smaller values have lost digits
-
-
-class Sizes(NamedTuple):
-    """Of each row: the sum of its finite magnitudes, and whether it has other values too."""
-
-    sums: np.ndarray
-    is_bad: np.ndarray
-
-    @classmethod
-    def of(cls, rows: Tensor) -> Self:
-        def sums(x: Tensor) -> np.ndarray:
-            dims = tuple(range(1, x.ndim + 1))
-            return x[..., None].sum(dims, dtype=dtype).numpy(force=True).astype(float)
-
-        magnitudes, dtype = rows.abs(), torch.promote_types(rows.real.dtype, torch.float32)
-        found = sums(magnitudes)
-        if (is_bad := ~np.isfinite(found)).any():
-            magnitudes = magnitudes.to(float64_home(rows.device))
-            dtype, is_bad = torch.float64, sums(~magnitudes.isfinite()) > 0
-            found = sums(magnitudes.nan_to_num(0, 0))
-        return cls(found, is_bad)
+Owners = np.ndarray
+NOBODY = -1  # owns a value that is zero whatever the data
 
 
-def seed_factors(has_float16: bool) -> np.ndarray:
-    """One for each digit of an example's number. In float16 only 0 and 1 are sure to be exact."""
-    return np.array([1.0, 0.0]) if has_float16 else 2.0 ** np.arange(16)
+class Tangled(Exception):
+    """An operator would put the values of several examples in one place."""
 
 
-def find_owners(plain: Sizes, seeded: list[Sizes], factors: np.ndarray, count: int) -> np.ndarray:
-    """From a pass with seeds of one, and a pass for each digit."""
-    is_known = plain.sums > _LEAST
-    owners, is_mixed = np.zeros(len(is_known), int), np.zeros(len(is_known), bool)
-    for place, sizes in enumerate(seeded):
-        is_known &= plain.is_bad | ~sizes.is_bad  # else the seed made it overflow
-        expected = plain.sums[:, None] * factors
-        fits = abs(sizes.sums[:, None] - expected) <= _TOLERANCE * expected
-        owners += fits.argmax(1) * len(factors) ** place
-        is_mixed |= ~fits.any(1)
-    return np.where(is_known, np.where(is_mixed | (owners >= count), MIXED, owners), UNKNOWN)
+class Spoiled(NamedTuple):
+    """In place of owners. It does no harm unless it reaches a parameter."""
+
+    operator: str
+    is_linear: bool  # if so, the whole node of the graph can be run again for each example
+
+
+class _Label:
+    """The byte at an offset belongs to `table[offset // unit % len(table)]`."""
+
+    def __init__(self, unit: int, table: np.ndarray) -> None:
+        run = np.gcd.reduce(np.flatnonzero(np.diff(table)) + 1, initial=len(table))
+        self.unit, self.table = unit * int(run), table[::run].copy()
+
+
+class Ledger:
+    """Layers repeat their shapes, so most reads and writes are found in a dict."""
+
+    def __init__(self) -> None:
+        self._labels: WeakKeyDictionary[Any, _Label | Spoiled] = WeakKeyDictionary()
+        self._reads: dict[tuple[Any, ...], Owners] = {}
+        self._writes: dict[tuple[Any, ...], _Label] = {}
+
+    def has(self, x: Tensor) -> bool:
+        return x.layout == torch.strided and x.untyped_storage() in self._labels
+
+    def spoiled(self, x: Tensor) -> Spoiled | None:
+        label = self._labels.get(x.untyped_storage())
+        return label if isinstance(label, Spoiled) else None
+
+    def spoil(self, x: Tensor, cause: Spoiled) -> None:
+        self._labels[x.untyped_storage()] = cause
+
+    def read(self, x: Tensor) -> Owners:
+        label = self._labels[x.untyped_storage()]
+        key = label, x.shape, x.stride(), x.storage_offset(), x.itemsize
+        if key not in self._reads:
+            assert isinstance(label, _Label)
+            self._reads[key] = _read(label, x)
+        return self._reads[key]
+
+    def write(self, x: Tensor, owners: Owners) -> None:
+        storage, owners = x.untyped_storage(), with_axes(owners, x.ndim)
+        if x.nbytes == storage.nbytes():
+            key = owners.shape, owners.tobytes(), x.shape, x.stride(), x.itemsize
+            if key not in self._writes:
+                self._writes[key] = _written(None, x, compact(owners))
+            self._labels[storage] = self._writes[key]
+            return
+        old = self._labels.get(storage)
+        if isinstance(old, Spoiled) or (old and np.array_equal(self.read(x), owners)):
+            return
+        self._labels[storage] = _written(old, x, compact(owners))
+
+
+def _axes(x: Tensor) -> list[tuple[int, int]]:
+    """Each stride in bytes, the smallest first, with its axis."""
+    pairs = enumerate(zip(x.stride(), x.shape, strict=True))
+    return sorted((step * x.itemsize, axis) for axis, (step, size) in pairs if step and size > 1)
+
+
+def _read(label: _Label, x: Tensor) -> Owners:
+    if not x.numel() or len(label.table) == 1:
+        return np.full([1] * x.ndim, label.table[0] if x.numel() else NOBODY)
+    axes = [pair for pair in _axes(x) if pair[0] % (label.unit * len(label.table))]
+
+    def offsets(skipped: int) -> np.ndarray:
+        grids = (along(step * np.arange(x.shape[a]), a, x.ndim) for step, a in axes[skipped:])
+        return reduce(np.add, grids, np.full([1] * x.ndim, x.storage_offset() * x.itemsize))
+
+    # The innermost axes lie within one owner's run of bytes, and need no entries.
+    reaches = np.cumsum([0, *(step * (x.shape[axis] - 1) for step, axis in axes)])
+    inner = int(np.sum(reaches < label.unit)) - 1
+    while inner and (offsets(inner) % label.unit + reaches[inner] >= label.unit).any():
+        inner -= 1
+    return compact(np.asarray(label.table[offsets(inner) // label.unit % len(label.table)]))
+
+
+def _written(old: _Label | None, x: Tensor, owners: Owners) -> _Label:
+    if not x.numel():
+        return old or _Label(1, np.array([NOBODY]))
+    axes, run = _axes(x), x.itemsize
+    start, size = x.storage_offset() * x.itemsize, x.untyped_storage().nbytes()
+    while axes and axes[0][0] == run and owners.shape[axes[0][1]] == 1:
+        run *= x.shape[axes.pop(0)[1]]
+    while x.nbytes == x.untyped_storage().nbytes() and axes and owners.shape[axes[-1][1]] == 1:
+        size = axes.pop()[0]  # the table repeats along the outermost axes
+    unit = math.gcd(run, start, size, old.unit if old else 0, *(step for step, _ in axes))
+    table = np.full(size // unit, NOBODY)
+    if old is not None:
+        table = old.table[np.arange(0, size, unit) // old.unit % len(old.table)]
+    steps = {axis: step // unit * table.itemsize for step, axis in axes}
+    shape = [x.shape[axis] if axis in steps else 1 for axis in range(x.ndim)]
+    strides = [steps.get(axis, 0) for axis in range(x.ndim)]
+    view = as_strided(table[start // unit :], [*shape, run // unit], [*strides, table.itemsize])
+    view[...] = owners[..., None]
+    return _Label(unit, table)
+
+
+def along(vector: np.ndarray, axis: int, ndim: int) -> Owners:
+    return vector.reshape([-1 if a == axis % ndim else 1 for a in range(ndim)])
+
+
+def with_axes(owners: Owners, ndim: int) -> Owners:
+    """As broadcasting would add them."""
+    return (
+        owners
+        if owners.ndim == ndim
+        else owners.reshape([1] * (ndim - owners.ndim) + [*owners.shape])
+    )
+
+
+def compact(owners: Owners) -> Owners:
+    for axis in reversed(range(owners.ndim)):
+        if owners.shape[axis] > 1 and (owners == (first := owners.take([0], axis))).all():
+            owners = first
+    return owners
+
+
+def collapsed(owners: Owners, axes: Iterable[int]) -> Owners:
+    """Of a result in which the values along these axes have met."""
+    if not (varying := tuple(axis for axis in axes if owners.ndim and owners.shape[axis] > 1)):
+        return owners
+    top = owners.max(varying, keepdims=True)
+    if ((owners != top) & (owners != NOBODY)).any():
+        raise Tangled
+    return top
+
+
+def merged(first: Owners, *others: Owners) -> Owners:
+    """Of a sum, value by value."""
+    for other in others:
+        if other is not first:
+            if ((first != other) & (first != NOBODY) & (other != NOBODY)).any():
+                raise Tangled
+            first = np.asarray(np.maximum(first, other))
+    return first
+
+
+def only(example: int, x: Tensor, owners: Owners) -> Tensor:
+    """A copy with zeros for all the others, even where those are NaN."""
+    return x.where(upload(owners == example, x.device), 0)
 
 
 class Rows:
     """Sorts rows by example.
 
     Attributes:
-        run: if the examples take turns, the number of rows in a turn. That settles unknown rows.
-        is_certain: whether no other length fits, or every example has a row that shows this one.
+        run: if the examples take turns, the number of rows in a turn.
     """
 
-    def __init__(self, owners: np.ndarray, count: int, may_infer: bool = True) -> None:
-        self.count, self.length = count, len(owners)
-        (known,), each = np.nonzero(owners >= 0), len(owners) // count
-        runs = [] if len(owners) % count else [n for n in range(1, each + 1) if each % n == 0]
-        runs = [n for n in runs if may_infer and np.array_equal(known // n % count, owners[known])]
-        self.run, self.is_certain = max(runs, default=0), len(runs) == 1
-        self.is_certain |= bool(runs) and len(set(owners[known].tolist())) == count
-        self._owners = owners[:0] if self.run else owners
-
-    @property
-    def owners(self) -> np.ndarray:
-        return np.arange(self.length) // self.run % self.count if self.run else self._owners
-
-    def between(self, start: int, end: int) -> "Rows":
-        return Rows(self.owners[start:end], self.count, may_infer=False)
+    def __init__(self, owners: np.ndarray, count: int) -> None:
+        self.owners, self.count = owners, count
+        run = int(np.argmax(owners != 0)) if len(owners) else 0
+        is_regular = run and len(owners) % (run * count) == 0
+        turns = np.arange(len(owners)) // max(run, 1) % count
+        self.run = run if is_regular and np.array_equal(owners, turns) else 0
 
     def by_example(self, x: Tensor) -> Tensor:
         """From (row, ...) to (example, row, ...), filled up with zeros."""
         if self.run:
             return x.unflatten(0, (-1, self.count, self.run)).transpose(0, 1).flatten(1, 2)
-        (known,) = np.nonzero(self.owners >= 0)
+        (known,) = np.nonzero(self.owners != NOBODY)
         rows = known[np.argsort(self.owners[known], kind="stable")]
         owners = self.owners[rows]
         places = np.arange(len(rows)) - owners.searchsorted(owners)

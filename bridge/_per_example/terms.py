@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from funclip._per_example.choices import factors_pay_off
 from funclip.bridge._grads.views import widen
@@ -29,7 +30,13 @@ class Dense(NamedTuple):
     def pick(self, examples: slice | Tensor) -> "Dense":
         return self._replace(values=self.values[examples])
 
-    def add_to_(self, total: Tensor, weights: Tensor, is_first: bool) -> None:
+    def times(self, factor: Tensor | float) -> "Dense":
+        return self._replace(values=widen(self.values) * factor)
+
+    def copied(self) -> "Dense":
+        return self._replace(values=self.values.clone())
+
+    def add_to_(self, total: Tensor, weights: Tensor, is_first: bool, may_round: bool) -> None:
         values = self.values.to(total.dtype)
         total.addmv_(values.T, weights.to(total), beta=0 if is_first else 1)
 
@@ -62,7 +69,22 @@ class Product(NamedTuple):
     def pick(self, examples: slice | Tensor) -> "Product":
         return self._replace(left=self.left[examples], right=self.right[examples])
 
-    def add_to_(self, total: Tensor, weights: Tensor, is_first: bool) -> None:
+    def times(self, factor: Tensor | float) -> "Product":
+        if _is_one_hot(self.right):
+            return self.transposed().times(factor).transposed()
+        return self._replace(right=widen(self.right) * factor)
+
+    def copied(self) -> "Product":
+        return self._replace(left=self.left.clone(), right=self.right.clone())
+
+    def within(self, size: int) -> "Product":
+        """As rows of a taller matrix of this size."""
+        above, height = self.offset // self.shape[1], size // self.shape[1]
+        widths = above, height - above - self.shape[0]
+        left = self.left + above if _is_one_hot(self.left) else pad(self.left, widths)
+        return Product(left, self.right, (height, self.shape[1]))
+
+    def add_to_(self, total: Tensor, weights: Tensor, is_first: bool, may_round: bool) -> None:
         sides, matrix = [self.left, self.right], total.view(self.shape)
         if _is_one_hot(self.right) or (
             not _is_one_hot(self.left) and self.shape[0] < self.shape[1]
@@ -72,6 +94,9 @@ class Product(NamedTuple):
         weighted = (sides[1].to(total.dtype) * weights.to(total)[:, None, None]).flatten(0, 1)
         if _is_one_hot(other):
             (matrix.zero_() if is_first else matrix).index_add_(0, other, weighted)
+        elif may_round and other.dtype == torch.bfloat16:  # many times quicker on a GPU
+            part = other.T @ weighted.to(other.dtype)
+            matrix.copy_(part) if is_first else matrix.add_(part)
         else:
             matrix.addmm_(other.to(total.dtype).T, weighted, beta=0 if is_first else 1)
 
@@ -110,14 +135,14 @@ def densely(terms: Sequence[Term], size: int) -> Tensor:
 class Gradient:
     """One parameter's. Its blocks don't overlap, so their squared norms add up."""
 
-    def __init__(self, terms: Sequence[Term], parameter: Tensor) -> None:
-        self.parameter, blocks = parameter, defaultdict(list)
-        for term in terms:
+    def __init__(self, terms: Sequence[Term], parameter: Tensor, is_sparse: bool = False) -> None:
+        self.parameter, self.is_sparse, blocks = parameter, is_sparse, defaultdict(list)
+        for term in [term for term in terms if term.size] or terms[:1]:
             blocks[term.offset, term.offset + term.size].append(term)
+        self.blocks: list[list[Term]] = list(blocks.values())
         if any(end > start for (_, end), (start, _) in pairwise(sorted(blocks))):
-            self.blocks: list[list[Term]] = [[Dense(densely(terms, parameter.numel()))]]
-        else:
-            self.blocks = list(map(cheapest, blocks.values()))
+            self.blocks = [[_spanning(x, parameter) for block in self.blocks for x in block]]
+        self.blocks = list(map(cheapest, self.blocks))
 
     def squared_norms(self) -> Tensor:
         """Two rows: each example's, and what it would be if none of its products cancelled."""
@@ -132,7 +157,7 @@ class Gradient:
                     found.append(_squares(a.dense()).expand(2, -1))
         return sum(found[1:], found[0])
 
-    def weighted_sum(self, weights: Tensor, examples: slice | Tensor = slice(None)) -> Tensor:
+    def weighted_sum(self, weights: Tensor, examples: slice | Tensor, may_round: bool) -> Tensor:
         """Of these examples alone, so that a NaN in another does no harm."""
         like = self.parameter
         is_whole = sum(block[0].size for block in self.blocks) == like.numel()
@@ -141,8 +166,16 @@ class Gradient:
         for block in self.blocks:
             for i, term in enumerate(block):
                 part = total[term.offset : term.offset + term.size]
-                term.pick(examples).add_to_(part, weights, is_first=i == 0)
+                term.pick(examples).add_to_(part, weights, i == 0, may_round)
         return total.view(like.shape)
+
+
+def _spanning(term: Term, parameter: Tensor) -> Term:
+    """The same term for the whole parameter. Whole rows, as in `weight[1:]`, stay factored."""
+    size = parameter.numel()
+    if isinstance(term, Product) and not (term.offset % term.shape[1] or size % term.shape[1]):
+        return term.within(size)
+    return Dense(densely([term], size))
 
 
 def _is_one_hot(factor: Tensor) -> bool:

@@ -10,19 +10,19 @@ from torch import Tensor
 from funclip.bridge._compat.torch_autograd import without_values
 from funclip.bridge._per_example.terms import Dense, Product, Term, densely
 
-aten = torch.ops.aten
-
 
 class Unsummed(Tensor):
     """To autograd it is the sum. A pass is linear, so an operator can act on each example alone.
 
     Attributes:
+        may_mix: it has an axis of examples, whose rows may now serve several.
         is_pairwise: it comes from a matrix with a row and a column for each example.
         is_aliased: it is a view, or has one, which would miss a change in place.
+        is_sparse_table: autograd would have given a sparse gradient.
     """
 
     terms: list[Term]
-    is_pairwise = is_aliased = False
+    may_mix = is_pairwise = is_aliased = is_sparse_table = False
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, terms: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) -> Self:
@@ -34,11 +34,10 @@ class Unsummed(Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise RuntimeError(
-            f"A hook kept a gradient from inside clipped_backward, and ran {operator} on it. Read "
-            "`.grad` afterwards instead."
-        )
+    def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For a hook that has kept it beyond the pass."""
+        args, kwargs = replaced(summed, args, kwargs or {})
+        return operator(*args, **kwargs)
 
     @classmethod
     def of(cls, each: Tensor, dtype: torch.dtype) -> Self:
@@ -50,27 +49,31 @@ class Unsummed(Tensor):
         values = densely(self.terms, self.numel())
         return values.reshape(len(values), *self.shape).to(self.dtype)
 
+    def total(self) -> Tensor:
+        dtype = torch.promote_types(self.dtype, torch.float32)
+        total = torch.zeros(self.numel(), dtype=dtype, device=self.device)
+        for term in self.terms:
+            part = total[term.offset : term.offset + term.size]
+            term.add_to_(part, total.new_ones(len(term[0])), is_first=False, may_round=False)
+        return total.view(self.shape)
+
+    @property
+    def is_factored(self) -> bool:
+        return any(isinstance(term, Product) for term in self.terms)
+
+    def inherit(self, sources: Sequence["Unsummed"], meets_rows: bool) -> None:
+        """`meets_rows`: it was joined with a tensor that has a row for each example."""
+        self.may_mix |= meets_rows or any(x.may_mix for x in sources)
+        self.is_pairwise = any(x.is_pairwise for x in sources)
+        self.is_sparse_table = bool(sources) and all(x.is_sparse_table for x in sources)
+
     def shaped(self, shape: Sequence[int], offset: int = 0) -> "Unsummed":
         terms = [x._replace(offset=x.offset + offset) for x in self.terms]
         return Unsummed(terms, shape, self.dtype)
 
 
-def for_each_example(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The way for any operator that `RELABELLINGS` lacks or declines."""
-    values = {id(x): x.each() for x in tensors_in(args, kwargs) if isinstance(x, Unsummed)}
-    results = []
-    for i in range(len(next(iter(values.values())))):
-        theirs, named = replaced(lambda x: values[id(x)][i].clone(), args, kwargs)  # noqa: B023
-        results.append(operator(*theirs, **named))
-
-    def stacked(outputs: Sequence[Any]) -> Any:
-        if isinstance(first := outputs[0], tuple | list):
-            return type(first)(map(stacked, zip(*outputs, strict=True)))
-        if first is not None and not (isinstance(first, Tensor) and first.is_floating_point()):
-            raise NotImplementedError(str(operator))
-        return None if first is None else Unsummed.of(torch.stack(outputs), first.dtype)  # type: ignore[arg-type]
-
-    return stacked(results)
+def summed(x: Tensor) -> Tensor:
+    return x.total().to(x.dtype) if isinstance(x, Unsummed) else x
 
 
 def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -79,11 +82,11 @@ def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     return [x for x in flat if isinstance(x, Tensor)]
 
 
-def replaced(change: Callable[[Unsummed], Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
+def replaced(change: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
     def new(x: Any) -> Any:
         if isinstance(x, list | tuple):
-            return list(map(new, x))
-        return change(x) if isinstance(x, Unsummed) else x
+            return (tuple if isinstance(x, tuple) else list)(map(new, x))
+        return change(x) if isinstance(x, Tensor) else x
 
     return new(args), {name: new(x) for name, x in kwargs.items()}
 
@@ -95,11 +98,16 @@ def _same(x: Unsummed, *_: Any, **__: Any) -> Unsummed:
 def _cast(x: Unsummed, dtype: Any = None, device: Any = None, **_: Any) -> Unsummed | None:
     """Factors keep their dtype, so they would not overflow where a cast down to float16 does."""
     dtype = dtype or x.dtype
-    is_safe = dtype in (x.dtype, torch.bfloat16, torch.float32, torch.float64)
+    is_real = not x.is_complex()
+    is_safe = dtype == x.dtype or (
+        is_real and dtype in (torch.bfloat16, torch.float32, torch.float64)
+    )
     return Unsummed(x.terms, x.shape, dtype) if is_safe and device in (None, x.device) else None
 
 
-def _view(x: Unsummed, shape: Sequence[int]) -> Unsummed:
+def _view(x: Unsummed, shape: Sequence[int] | torch.dtype) -> Unsummed | None:
+    if isinstance(shape, torch.dtype):
+        return None
     return x.shaped(torch.empty(x.shape, device="meta").view(shape).shape)
 
 
@@ -109,6 +117,9 @@ def _transpose(x: Unsummed, first: int = 0, second: int = -1) -> Unsummed | None
     *stack, rows, columns = x.shape
     terms: list[Term] = []
     for term in x.terms:
+        if not term.size:
+            terms.append(term)
+            continue
         if term.size != rows * columns or term.offset % term.size:
             return None
         if isinstance(term, Product) and term.shape == (rows, columns):
@@ -125,6 +136,19 @@ def _add(x: Any, y: Any, alpha: float = 1) -> Unsummed | None:
         return None
     dtype = torch.promote_types(x.dtype, y.dtype)
     return Unsummed(x.terms + y.terms, x.shape, dtype) if x.shape == y.shape else None
+
+
+def _scale(x: Any, y: Any) -> Unsummed | None:
+    """By a number, as for a tied head that is scaled."""
+    x, by = (x, y) if isinstance(x, Unsummed) else (y, x)
+    if (isinstance(by, Tensor) and (by.ndim or by.is_complex())) or isinstance(by, complex):
+        return None
+    return Unsummed([term.times(by) for term in x.terms], x.shape, x.dtype)
+
+
+def _divide(x: Unsummed, by: Any, rounding_mode: str | None = None) -> Unsummed | None:
+    is_plain = rounding_mode is None and (isinstance(by, Tensor) or by != 0)
+    return _scale(x, 1 / by) if is_plain else None
 
 
 def _embed(x: Unsummed, shape: Any, dim: int, start: int, _: int = 0, step: int = 1) -> Any:
@@ -145,17 +169,14 @@ def _cat(parts: list[Any], dim: int = 0) -> Unsummed | None:
 
 
 # Operators that leave the factors as they are. Each gives None where it doesn't apply.
-RELABELLINGS: dict[Any, Callable[..., Unsummed | None]] = {
-    aten.alias.default: _same,
-    aten.clone.default: _same,
-    aten.detach.default: _same,
-    aten._to_copy.default: _cast,
-    aten.view.default: _view,
-    aten._unsafe_view.default: _view,
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.add.Tensor: _add,
-    aten.select_backward.default: _embed,
-    aten.slice_backward.default: _embed,
-    aten.cat.default: _cat,
+RELABELLINGS: dict[str, Callable[..., Unsummed | None]] = {
+    **dict.fromkeys(["alias", "clone", "detach"], _same),
+    "_to_copy": _cast,
+    **dict.fromkeys(["view", "_unsafe_view"], _view),
+    **dict.fromkeys(["t", "transpose"], _transpose),
+    "add": _add,
+    "mul": _scale,
+    "div": _divide,
+    **dict.fromkeys(["select_backward", "slice_backward"], _embed),
+    "cat": _cat,
 }

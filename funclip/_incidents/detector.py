@@ -186,9 +186,13 @@ class Detector:
     def _add_to_episode(self, now: Reading, signs: Signs, examples: Examples) -> None:
         memory, past, episode = self._memory, self._memory.past, self._memory.episode
         kind = self._kind(now, signs, episode.kind if episode else None)
-        if episode is None or episode.is_outdone_by(kind):
+        # A noisy loss just before is no part of what comes out of the blue.
+        is_sudden = kind in ("spike", "nonfinite") or (kind is not None and signs.loss_has_leapt)
+        is_sudden &= not self._has_lasted("high_loss")
+        if episode is None or episode.is_outdone_by(kind) or (is_sudden and episode.kind is None):
             self._end_episode()
-            starts = [memory.streaks[name].step for name in _LEADING if name in memory.streaks]
+            leading = [] if is_sudden else [name for name in _LEADING if name in memory.streaks]
+            starts = [memory.streaks[name].step for name in leading]
             usual = math.exp(past.norms.usual), past.losses.usual, median(past.learning_rates)
             episode = memory.episode = Episode(min([now.step, *starts]), memory.readings, *usual)
         is_back_again = episode.calm >= CALM

@@ -87,3 +87,14 @@ def on_every_device(values: Array, axes: tuple[Any, ...]) -> Array:
     sharding = jax.typeof(values).sharding
     whole = sharding.update(spec=jax.sharding.PartitionSpec())
     return jax.sharding.reshard(values, whole) if any(sharding.spec) else values
+
+
+def check_sees_whole_batch() -> None:
+    """Without `check_vma`, as under `pmap`, nothing shows whether the devices split the batch."""
+    manual = tuple(jax.sharding.get_abstract_mesh().manual_axes)
+    if manual and not varying_axes(varying(jnp.zeros(()), manual)):
+        raise ValueError(
+            'Under pmap or check_vma=False, "auto" and a masked mean would see only this device\'s '
+            'examples. Use jit or shard_map; or pass a number and reduction="sum", and divide by '
+            "the count of all devices' examples."
+        )

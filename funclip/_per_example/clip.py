@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from funclip._per_example.choices import is_sound
+from funclip._per_example.choices import example_factors, is_sound
 from funclip._per_example.factored import Factored, norms_along, weighted
 from funclip._per_example.jaxpr import Dense, Form, Sum
 from funclip._steps.combine import local_norm
@@ -79,11 +79,8 @@ def _clipped_sum(
         margin = jnp.sqrt(squares + _ROUNDINGS * np.finfo(dtype).epsneg.item() * gross)
         bounds = jnp.where(doubtful, norms, margin)
 
-    kept, factors, totals = mask & jnp.isfinite(norms), weights(bounds), []
-    # Under loss scaling a sound example may overflow. The guard must see that, to back off.
-    overflowed = (scale != 1) & (mask & ~kept & jnp.isfinite(losses)).any()
-    is_void = overflowed | (needs_one & mask.any() & ~kept.any())
-    factors = factors._replace(value=jnp.where(is_void, jnp.nan, factors.value))
+    kept, factors = example_factors(bounds / scale, limit, mask, losses, scale != 1, needs_one, jnp)
+    factors, totals = factors._replace(shift=factors.shift * weight), []
     for i, x in enumerate(leaves):
         if i in summed:
             totals.append(sums[i] + summed[i].weighted_sum(kept & ~doubtful, factors))

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from funclip._base.checks import check_number, check_size
 from funclip._base.trees import PyTree, norm_dtype
 from funclip._per_example.batches import (
+    check_sees_whole_batch,
     checked_mask,
     in_microbatches,
     on_every_device,
@@ -22,9 +23,16 @@ from funclip._per_example.batches import (
     varying_axes,
     with_keys,
 )
-from funclip._per_example.choices import auto_limit, check_options
+from funclip._per_example.choices import auto_limit, check_can_choose_limit, check_options
 from funclip._per_example.clip import add_up
-from funclip._per_example.gradients import ARRAY, Call, Settings, checked_weights, each_gradient
+from funclip._per_example.gradients import (
+    ARRAY,
+    Call,
+    Settings,
+    check_only_weights,
+    checked_weights,
+    each_gradient,
+)
 from funclip._per_example.jaxpr import Dense, Form
 from funclip._per_example.report import Report, noise_estimates
 from funclip._steps.combine import local_norm
@@ -49,7 +57,8 @@ def clipped_grad(
     Args:
         loss_fn: `loss_fn(params, example, *args, **kwargs)` is the loss of one example.
         max_norm: the limit on each example's 2-norm. It may be traced. Infinity only measures.
-            "auto" is four times the median of the batch's norms, and gives no privacy guarantee.
+            "auto" is four times the median of the batch's norms, but at least 1. It gives no
+                privacy guarantee.
         has_aux: `loss_fn` returns `(loss, aux)`.
         reduction: the "mean" or the "sum" of the clipped gradients.
         microbatch_size: work on at most this many examples at a time, to save memory.
@@ -95,6 +104,7 @@ class ClippedGrad:
             mask: False for examples that are padding. The mean is over the others.
             opt_state: the state of a `guard` with loss scaling. `grads` are then at its scale.
         """
+        check_only_weights(params)
         mask = mask if mask is None or isinstance(mask, jax.Array) else np.asarray(mask)
         if mask is not None and mask.dtype != bool:  # weights would be read as ones
             check_number("mask", mask, "0 or 1", lambda x: x * x == x, max_ndim=1)
@@ -139,12 +149,17 @@ def _run(
     call = structure.unflatten(
         x if s is None else s[1] for x, s in zip(traced, static, strict=True)
     )
+    needs_whole_batch = max_norm is None or (mask is not None and settings.is_mean)
     leaves, mask = checked_weights(call.weights), checked_mask(batch, mask)
     if not (length := len(mask)):  # as Poisson sampling may give; one masked example stands in
         batch, mask = jax.tree.map(
             lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])), (batch, mask)
         )
     axes = varying_axes((batch, mask))  # of a shard_map that splits the batch
+    if needs_whole_batch:
+        check_sees_whole_batch()
+    if max_norm is None:
+        check_can_choose_limit(length * (lax.axis_size(axes) if axes else 1))
     if axes:  # or each example's gradient would be summed with those on the other devices
         mask = varying(mask, axes)
         call = call._replace(params=leaves.rebuild(varying(x, axes) for x in leaves.values))

@@ -1,5 +1,6 @@
 """Each example's gradient, for each leaf dense or as terms."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from funclip._base.trees import Leaves, PyTree, is_fp8_state, widen
+from funclip._base.trees import Leaves, PyTree, is_fp8_state, leaf_name, widen
 from funclip._per_example.batches import varying_axes
 from funclip._per_example.factored import aligned, pays_off
 from funclip._per_example.jaxpr import Dense, Form, Sum, with_forms
@@ -78,6 +79,20 @@ def _chosen(form: Form, size: int) -> Form:
     except Unfactorable:
         return Dense("its uses cut it into different rows and columns")
     return Sum(tuple(terms)) if pays_off(terms, size) else Dense("that is cheaper than its factors")
+
+
+def check_only_weights(params: PyTree) -> None:
+    """flax nnx keeps statistics and random streams in the same tree as the weights."""
+    if (nnx := sys.modules.get("flax.nnx")) is None:
+        return
+    leaves = jax.tree.leaves_with_path(params, is_leaf=lambda x: isinstance(x, nnx.Variable))
+    for path, x in leaves:
+        if isinstance(x, nnx.Variable) and not isinstance(x, nnx.Param):
+            raise ValueError(
+                f"params has {leaf_name(path)!r}, a {type(x).__name__}, which would get a gradient "
+                "or never change. Split the model with nnx.split(model, nnx.Param, ...), and pass "
+                "the rest as a further argument."
+            )
 
 
 def checked_weights(leaves: Leaves) -> Leaves:

@@ -133,16 +133,21 @@ def next_limit(
 @partial(jax.jit, inline=True)  # one launch for an eager caller, and no change for the others
 def clip_factor(norm: Array, limit: Array) -> Factor:
     """min(1, limit / norm), where 0 / 0 is 1 and an infinite limit never clips."""
-    idle = (norm <= limit) | (limit == jnp.inf)
-    norm, limit = jnp.where(idle, 1, norm), jnp.where(idle, 1, limit)
-    shift = jnp.ones_like(norm)
+    return clip_factor_in(jnp, norm, limit)
+
+
+def clip_factor_in(xp: Any, norm: Any, limit: Any) -> Factor:
+    """In `jax.numpy`, or in NumPy, which needs no compiling for a new shape."""
+    idle = (norm <= limit) | (limit == np.inf)
+    norm, limit = xp.where(idle, 1, norm), xp.where(idle, 1, limit)
+    shift = xp.ones_like(norm)
     # float32's shift serves float64 too on a TPU, where that has only float32's range.
     for exponents in sorted({np.finfo(np.float32).maxexp, np.finfo(norm.dtype).maxexp}):
         tiny = 2.0 ** -(exponents // 2)
-        shift = jnp.where(limit < norm * tiny, tiny, shift)
+        shift = xp.where(limit < norm * tiny, tiny, shift)
     # Without the barrier XLA would rewrite (a / b) / c as a / (b * c).
-    value = jax.lax.optimization_barrier(limit / shift) / norm
-    return Factor(jnp.where(idle, 1, value), shift)
+    shifted = jax.lax.optimization_barrier(limit / shift) if xp is jnp else limit / shift
+    return Factor(xp.where(idle, 1, shifted / norm), shift)
 
 
 def select(condition: Array, new: PyTree, old: PyTree) -> PyTree:

@@ -320,3 +320,10 @@ def test_ctrl_c_leaves_no_duplicates(monkeypatch, caplog, stop):
             history.incidents(warn=True)
     assert [x.step for x in history.incidents(warn=True)] == [50, 150]
     assert len(caplog.messages) == 2
+
+
+def test_a_noisy_loss_just_before_a_spike_is_not_its_start():
+    history = recorded(
+        noise() * between(200, 200, 100), loss=learning() + between(199, 199, 0.6, 0)
+    )
+    assert brief(history) == [(200, "spike", 1)]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from awkward import MODELS, MOVING, TOKENS, D, chain, custom, floats, ids, linear, next_token
+from awkward import MODELS, TOKENS, D, chain, custom, floats, ids, linear, next_token
 from oracles import true_norm, wide
 from peers import need
 from per_example import assert_same_gradient, clipped_mean
@@ -17,15 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import funclip
 from funclip import bridge
-from funclip.bridge._per_example import backward, plan
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_kept():
-    plan._kept.clear()
-    backward._warned.clear()
 
 
 def trained(model):
@@ -61,7 +54,6 @@ def test_each_model_on_changing_batches(name):
     model, losses, make = MODELS[name]()
     for count, length in [(4, 4), (4, 4), (3, 5), (18, 3), (1, 4)]:
         compare(model, losses, make(count, length), 0.02 if name == "autocast" else 2e-5)
-    assert len(plan._kept) == (0 if name in MOVING else 3)
 
 
 @pytest.mark.parametrize("name", ["MLP", "norms", "routed", "GRU", "LSTM", "convnet", "time-major"])
@@ -91,7 +83,7 @@ STEPS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:clipped_backward can't follow")
+@pytest.mark.filterwarnings("ignore:clipped_backward has no quick way")
 @pytest.mark.parametrize("seed", range(30))
 def test_random_programs(seed):
     rng = random.Random(seed)

@@ -78,7 +78,7 @@ def test_the_current_device_stays():
         assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.filterwarnings("ignore:clipped_backward can't follow")
+@pytest.mark.filterwarnings("ignore:clipped_backward has no quick way")
 @pytest.mark.parametrize("name", ["MLP", "norms", "routed", "time-major", "convnet", "LSTM"])
 def test_examples_are_clipped_as_on_the_cpu(name):
     model, losses, make = MODELS[name]()

@@ -1,0 +1,263 @@
+"""One backward pass, watched operator by operator, in which no sum over examples is carried out."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from funclip.bridge._compat.torch_autograd import DispatchMode, current_node, mutates, only_views
+from funclip.bridge._per_example import linear
+from funclip.bridge._per_example.layers import LAYERS, ExamplesMix
+from funclip.bridge._per_example.owners import NOBODY, Ledger, Spoiled, Tangled
+from funclip.bridge._per_example.repeat import (
+    DoesNotAddUp,
+    as_unsummed,
+    for_each_example,
+    separated,
+)
+from funclip.bridge._per_example.rules import BATCHED, RULES, Call, Rule, batched
+from funclip.bridge._per_example.sums import SCATTERS, SUMS
+from funclip.bridge._per_example.unsummed import (
+    RELABELLINGS,
+    Unsummed,
+    replaced,
+    summed,
+    tensors_in,
+)
+
+_WEIGHT_SUMS = SUMS | LAYERS
+_OVERWRITES = "copy", "zero", "fill"  # they don't read their first argument
+_MAKES_ZEROS = "zeros", "zeros_like", "new_zeros", "_efficientzerotensor"
+_MOST_DENSE = 2**24  # values; to give up factors for more than this is worth a warning
+
+
+class Trace(DispatchMode):
+    """A rule gives each operator's results their owners. Without one, it runs for each example.
+
+    Attributes:
+        slow: the nodes of the graph that took the slow way, by the operator that made them.
+        has_strays: whether there were NaNs that could be traced to no example.
+        watched: inside a custom function, copies of its cotangents, to show changes that we miss.
+    """
+
+    def __init__(self, count: int, copies_factors: bool) -> None:
+        super().__init__()
+        self.count, self.ledger, self._copies_factors = count, Ledger(), copies_factors
+        self.slow: dict[str, list[Any]] = defaultdict(list)
+        self.has_strays = self._is_paused = False
+        self.watched: dict[Any, tuple[Tensor, Tensor]] | None = None
+        self._zeros: WeakSet[Any] = WeakSet()  # storages
+        self._factors: WeakSet[Any] = WeakSet()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
+
+    def is_cotangent(self, x: Tensor) -> bool:
+        return isinstance(x, Unsummed) or self.ledger.has(x)
+
+    def as_unsummed(self, x: Tensor) -> Unsummed:
+        if isinstance(x, Unsummed):
+            return x
+        owners = self.ledger.read(x) if self.ledger.has(x) else np.array(NOBODY)
+        return self._kept(as_unsummed(x, owners, self.count))
+
+    def watch(self, x: Tensor) -> None:
+        if self.watched is not None and type(x) is Tensor and self.ledger.has(x):
+            whole = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+            self.watched[x.untyped_storage()] = whole, whole.clone()
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if only_views(operator) and not isinstance(args[0], Unsummed):
+            return operator(*args, **kwargs)
+        name = _name(operator)
+        read = tensors_in(
+            args[name in _OVERWRITES :], {k: x for k, x in kwargs.items() if k != "out"}
+        )
+        cotangents = [] if self._is_paused else list(filter(self.is_cotangent, read))
+        target = kwargs.get("out", args[0]) if mutates(operator) else None
+        if type(target) is Tensor and target.layout == torch.strided:
+            self._before_change(target)
+        if not cotangents or name.startswith("new_") or name.endswith("_like"):
+            return self._plain(operator, name, args, kwargs, target)
+        result = self._followed(
+            Call(operator, args, kwargs, cotangents, self.ledger, self.count), name
+        )
+        for x in tensors_in([result], {}) if self.watched is not None else ():
+            self.watch(x)
+        return result
+
+    def _before_change(self, x: Tensor) -> None:
+        self._zeros.discard(x.untyped_storage())
+        if x.untyped_storage() in self._factors:
+            raise ValueError(
+                "A hook changed a gradient in place, which clipped_backward still needs. Return a "
+                "new tensor from it."
+            )
+
+    def _plain(self, operator: Any, name: str, args: Any, kwargs: Any, target: Any) -> Any:
+        needs_values = not (name.startswith("new_") or name.endswith("_like"))
+        args, kwargs = replaced(summed if needs_values else _blank, args, kwargs)
+        result = operator(*args, **kwargs)
+        if self._is_paused or type(result) is not Tensor or result.layout != torch.strided:
+            return result
+        if target is not None and self.ledger.has(target):  # a cotangent's buffer, filled anew
+            if result.any():
+                self.ledger.spoil(result, Spoiled(str(operator), is_linear=True))
+            else:
+                self.ledger.write(result, np.array(NOBODY))
+            self.watch(result)
+        # In a custom function, a kernel that we don't see may go on to fill them.
+        elif self.watched is None and (
+            name in _MAKES_ZEROS or (name == "scalar_tensor" and args[0] == 0)
+        ):
+            self._zeros.add(result.untyped_storage())
+        return result
+
+    def _followed(self, call: Call, name: str) -> Any:
+        plain = [x for x in call.cotangents if not isinstance(x, Unsummed)]
+        cause = next(filter(None, map(self.ledger.spoiled, plain)), None) or self._misuse(
+            call, name
+        )
+        if cause is None:
+            is_owned = len(plain) == len(call.cotangents)
+            with suppress(DoesNotAddUp):
+                result = self._of_owned(call, name) if is_owned else self._of_unsummed(call, name)
+                if not _needs_a_sum_in_place(call, result):
+                    return result
+        args, kwargs = replaced(summed, call.args, call.kwargs)
+        result = call.operator(*args, **kwargs)
+        for x in tensors_in([result], {}):
+            if x.layout == torch.strided and (x.is_floating_point() or x.is_complex()):
+                self.ledger.spoil(x, cause or Spoiled(str(call.operator), mutates(call.operator)))
+        return result
+
+    def _misuse(self, call: Call, name: str) -> Spoiled | None:
+        def is_known(x: Tensor) -> bool:
+            return self.is_cotangent(x) or (not x.is_sparse and x.untyped_storage() in self._zeros)
+
+        has_no_rule = _rule(name) is None and not only_views(call.operator)
+        is_product = linear.is_product_of_cotangents(name, call.args, call.cotangents)
+        if is_product or (has_no_rule and linear.is_never_linear(call.operator, name)):
+            return Spoiled(str(call.operator), is_linear=False)
+        if linear.adds_a_constant(name, call.args, is_known):  # or a hidden kernel's result
+            return Spoiled(str(call.operator), is_linear=self.watched is not None)
+        return None
+
+    def _of_owned(self, call: Call, name: str) -> Any:
+        is_dense = all(x.layout == torch.strided for x in tensors_in(call.args, call.kwargs))
+        if is_dense and (rule := _rule(name)) is not None:
+            with suppress(Tangled):
+                return self._kept(rule(call, *call.args, **call.kwargs))
+        if name == "add":
+            return self._of_unsummed(call, name)
+        return self._repeated(call, name, is_slow=True)
+
+    def _of_unsummed(self, call: Call, name: str) -> Any:
+        sums = [x for x in call.cotangents if isinstance(x, Unsummed)]
+        if name in _WEIGHT_SUMS and (apart := self._apart(call, sums)) is not None:
+            return self._of_owned(apart, name)
+        owned = [x for x in call.cotangents if not isinstance(x, Unsummed)]
+        meets_rows = any(len(np.unique(call.owners(x).clip(0))) > 1 for x in owned)
+        result = None
+        if name in RELABELLINGS and "out" not in call.kwargs:
+            is_a_term = name in ("add", "cat")
+            args, _ = replaced(self.as_unsummed, call.args, {}) if is_a_term else (call.args, {})
+            result = RELABELLINGS[name](*args, **call.kwargs)
+        if result is None:
+            gives_up_factors = any(
+                x.is_factored and self.count * x.numel() > _MOST_DENSE for x in sums
+            )
+            result = self._repeated(call, name, is_slow=gives_up_factors)
+        if mutates(call.operator) and isinstance(target := call.args[0], Unsummed):
+            if target.is_aliased:
+                raise ValueError(
+                    f"clipped_backward can't follow {call.operator} on a view of a sum."
+                )
+            target.terms, result = result.terms, target
+        for x in tensors_in([result], {}):
+            assert isinstance(x, Unsummed)
+            x.inherit(sums, meets_rows)
+        for x in (*sums, *tensors_in([result], {})) if only_views(call.operator) else ():
+            x.is_aliased = True  # type: ignore[attr-defined]
+        return result
+
+    def _apart(self, call: Call, sums: list[Unsummed]) -> Call | None:
+        """The call on tensors with owners again, if the examples are apart in fact."""
+        found = {id(x): separated(x) for x in sums}
+        if None in found.values():
+            data = (x for x in tensors_in(call.args, call.kwargs) if not self.is_cotangent(x))
+            has_data = not all(x.requires_grad for x in data)  # and not merely computed weights
+            if has_data and any(x.is_pairwise for x in sums):
+                raise ExamplesMix("each is compared with the others, as in a contrastive loss")
+            if any(x.may_mix for x in sums):
+                raise ExamplesMix(f"a row that reaches {call.operator} serves several")
+            return None
+        plain = {}
+        for key, parts in found.items():
+            assert parts is not None
+            plain[key] = call.give(*parts[:2])
+            self.has_strays |= parts[2]
+        args, kwargs = replaced(lambda x: plain.get(id(x), x), call.args, call.kwargs)
+        return call._replace(
+            args=args, kwargs=kwargs, cotangents=[plain.get(id(x), x) for x in call.cotangents]
+        )
+
+    def _repeated(self, call: Call, name: str, is_slow: bool) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = replaced(summed, args, kwargs)
+            if mutates(call.operator):
+                args, kwargs = replaced(Tensor.clone, args, kwargs)
+            return call.operator(*args, **kwargs)
+
+        is_known = _rule(name) is not None or only_views(call.operator)
+        whole = None if is_known else run(*call.args, **call.kwargs)
+        if not (is_known or tensors_in([whole], {})):  # such as item()
+            raise DoesNotAddUp
+        result = for_each_example(run, call.args, call.kwargs, self.ledger, self.count, whole)
+        if is_slow:
+            self.slow[str(call.operator)].append(current_node())
+        return result
+
+    def _kept(self, results: Any) -> Any:
+        """Factors are needed after the pass, so nothing may write into them."""
+        for x in tensors_in([results], {}):
+            if isinstance(x, Unsummed):
+                if self._copies_factors:
+                    x.terms = [term.copied() for term in x.terms]
+                self._factors.update(
+                    y.untyped_storage() for t in x.terms for y in tensors_in(t, {})
+                )
+        return results
+
+
+def _needs_a_sum_in_place(call: Call, result: Any) -> bool:
+    is_plain_target = not isinstance(call.args[0], Unsummed) or "out" in call.kwargs
+    return mutates(call.operator) and is_plain_target and isinstance(result, Unsummed)
+
+
+def _blank(x: Tensor) -> Tensor:
+    is_a_sum = isinstance(x, Unsummed)
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device) if is_a_sum else x
+
+
+@cache
+def _name(operator: Any) -> str:
+    return operator.overloadpacket.__name__.removesuffix("_")
+
+
+@cache
+def _rule(name: str) -> Rule | None:
+    is_batched = any(part in name for part in BATCHED) and not name.startswith("mkldnn")
+    return (RULES | SCATTERS | _WEIGHT_SUMS).get(name, batched if is_batched else None)
