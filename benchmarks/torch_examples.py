@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from harness import in_turn, milliseconds
+from harness import REHEARSAL, in_turn, milliseconds
 from tables import Row
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -24,6 +25,11 @@ class Work(NamedTuple):
     model: nn.Module
     batch: Tensor
 
+    def cut(self, by: int) -> "Work":
+        """Texts a few tokens shorter, as padding to the longest gives; or a few examples fewer."""
+        is_text = not self.batch.is_floating_point()
+        return self._replace(batch=self.batch[:, by:] if is_text else self.batch[by // 4 :])
+
     def losses(self, model: Any, x: Tensor) -> Tensor:
         if x.is_floating_point():
             return getattr(y := model(x), "logits", y).square().mean(1)
@@ -38,6 +44,12 @@ def _language_model(name: str, kind: str, **more: Any) -> nn.Module:
 
     config = getattr(hf, f"{name}Config")(vocab_size=VOCABULARY, use_cache=False, **SIZES, **more)
     return getattr(hf, name + kind)(config).eval()
+
+
+def _with_lora(model: Any) -> Any:
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)).eval()
 
 
 def _mlp() -> nn.Module:
@@ -72,13 +84,14 @@ def speed(device: str) -> Iterator[Row]:
         Work("Llama", llama, _tokens(16, 64)),
         Work("BERT, tied", bert, _tokens(16, 64)),
         Work("ViT", vit, torch.randn(16, 3, 128, 128)),
+        Work("LoRA on Llama", _with_lora(copy.deepcopy(llama)), _tokens(16, 64)),
         Work("Convnet", _convnet(), torch.randn(64, 3, 32, 32)),
     ]:
         yield _row(work, device, PEERS)
 
 
 def growth(device: str) -> Iterator[Row]:
-    """The same at ten times the batch, on long sequences, and where no plan can be kept."""
+    """The same at ten times the batch, on long sequences, and with experts."""
     llama = _language_model("Llama", "ForCausalLM", intermediate_size=1024)
     experts = {"intermediate_size": 512, "num_key_value_heads": 6, "num_local_experts": 4}
     for work in [
@@ -91,32 +104,36 @@ def growth(device: str) -> Iterator[Row]:
             _tokens(16, 64),
         ),
     ]:
-        yield _row(work, device, {})
+        yield _row(work, device, {"A loop": _loop})
 
 
 def _row(work: Work, device: str, peers: dict[str, Callable[[Work], Run]]) -> Row:
     work = work._replace(model=work.model.to(device), batch=work.batch.to(device))
-    model, batch = work.model, work.batch
+    model = work.model
 
-    def plain() -> None:
-        work.losses(model, batch).mean().backward()
+    def plain(work: Work) -> Run:
+        return lambda: work.losses(model, work.batch).mean().backward()
 
-    def ours() -> None:
-        bridge.clipped_backward(work.losses(model, batch), model, 1.0)
+    def ours(work: Work) -> Run:
+        return lambda: bridge.clipped_backward(work.losses(model, work.batch), model, 1.0)
 
-    def against_plain(run: Run, rounds: int) -> tuple[float, str]:
-        times = in_turn({"plain": plain, "run": run}, device, rounds, model.zero_grad, warmups=1)
-        memory = _peak_bytes(run, model) / _peak_bytes(plain, model)
-        return times["plain"], f"{times['run'] / times['plain']:.2f}, {memory:.2f}"
+    def against_plain(make: Callable[[Work], Run], calls: int) -> tuple[float, str]:
+        """Each call has a new shape, and all count. A plain pass has warmed torch up for each."""
+        times = np.zeros(2)
+        for shorter in map(work.cut, range(1 if REHEARSAL else calls)):
+            runs = {"plain": plain(shorter), "run": make(shorter)}
+            runs["plain"]()
+            times += list(in_turn(runs, device, 1, model.zero_grad, warmups=0).values())
+        memory = _peak_bytes(make(work), model) / _peak_bytes(plain(work), model)
+        return times[0] / calls, f"{times[1] / times[0]:.2f}, {memory:.2f}"
 
-    first = milliseconds(ours, device)
-    time, cell = against_plain(ours, max(3, min(41, int(20_000 / first))))
+    calls = max(3, min(16, int(6000 / milliseconds(plain(work), device))))
+    time, cell = against_plain(ours, calls)
     row = {"Model": work.name, "Plain": f"{time:.0f} ms", "Ours": cell}
-    row["First call"] = f"{first / time:.1f}"
     for name, make in peers.items():
         try:
             with warnings.catch_warnings(action="ignore"):
-                row[name] = against_plain(make(work), 3)[1]
+                row[name] = against_plain(make, 2)[1]
         except (NotImplementedError, RuntimeError, ValueError):
             row[name] = "fails"
     return row
@@ -133,7 +150,7 @@ def _peak_bytes(run: Run, model: nn.Module) -> int:
 
 
 def _loop(work: Work) -> Run:
-    weights = list(work.model.parameters())
+    weights = [p for p in work.model.parameters() if p.requires_grad]
 
     def run() -> None:
         total = list(map(torch.zeros_like, weights))
@@ -154,7 +171,7 @@ def _vmap(work: Work) -> Run:
         return work.losses(model, x[None])[0]
 
     def run() -> object:
-        weights = {name: p.detach() for name, p in work.model.named_parameters()}
+        weights = {name: p.detach() for name, p in work.model.named_parameters() if p.requires_grad}
         grads = torch.vmap(torch.func.grad(loss), (None, 0))(weights, work.batch).values()
         norms = torch.stack([g.flatten(1).norm(dim=1) for g in grads]).norm(dim=0)
         return [torch.tensordot(1 / norms.clamp(min=1), g, 1) for g in grads]

@@ -64,7 +64,7 @@ class Callback:
             ),
             incidents=incidents,
             track_examples=track_examples,
-            is_in_a_trainer=True,
+            examples_from="batches",
         )
         self._engines: list[Engine] = []  # one for each optimizer
         self._losses: list[Tensor] = []  # of the backward passes that led to this step

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,9 +20,10 @@ from funclip.bridge._compat.trainers import (
     unpatch,
 )
 from funclip.bridge._engine.checkpoint import from_bytes, to_bytes
+from funclip.bridge._per_example.trainer import PerExampleClipping
 from funclip.bridge._suspects.batches import Batch
 
-__all__ = ["ClipCallback"]
+__all__ = ["ClipCallback", "PerExampleClipping"]
 _TOKENS = "num_items_in_batch"
 
 
@@ -39,6 +41,8 @@ class ClipCallback(Callback, TrainerCallback):
         self._trainer = trainer
         if trainer.is_deepspeed_enabled:
             raise ValueError(f"DeepSpeed {HIDDEN}")
+        has_norms = isinstance(trainer, PerExampleClipping)
+        self._options = replace(self._options, examples_from="norms" if has_norms else "batches")
         packed = state.stateful_callbacks.get("funclip")
         saved = None if packed is None else [_unpacked(packed)]
         self._bind(objects["model"], [objects["optimizer"].optimizer], saved, args.output_dir)
@@ -91,6 +95,8 @@ class ClipCallback(Callback, TrainerCallback):
         if (tracker := self._engines[0].tracker) is not None:
             tracker.hooks.begin(self._batch(inputs, args[0] if args else kwargs.get(_TOKENS)))
         self._note_loss(loss := step(model, inputs, *args, **kwargs))  # a share of the step's loss
+        if tracker is not None and (report := getattr(self._trainer, "example_report", None)):
+            tracker.hooks.add_exact(report.grad_norms)
         return loss
 
     def _batch(self, inputs: Any, tokens_in_step: Tensor | int | None) -> Batch:

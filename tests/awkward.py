@@ -1,10 +1,12 @@
 """Models that are awkward to clip by example. Each gives (model, losses of a batch, a batch)."""
 
+from functools import partial
+
 import torch
 from peers import need
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 D, VOCABULARY = 32, 48
 
@@ -86,6 +88,24 @@ def packed(x, rnn):
     return rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, True, False))[1][0]
 
 
+def lora_time_first(x, f, a, b):
+    b.data.zero_()
+    x = x.transpose(0, 1).contiguous()
+    return (f(x) + x @ a @ b).transpose(0, 1)
+
+
+def in_place(x, f, g):
+    y = f(x).relu_().clone()
+    y[..., :4] *= 2
+    y[:, 0] = g(x[:, -1])
+    return y
+
+
+def selective(x, f):
+    context = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    return checkpoint(lambda y: f(f(y).tanh()), x, use_reentrant=False, context_fn=context)
+
+
 def autocast(x, *layers):
     with torch.autocast("cpu", torch.bfloat16):
         return nn.Sequential(*layers)(x)
@@ -113,6 +133,23 @@ MODELS = {
     "temperature": lambda: custom(floats(D), lambda x, f, t: f(x) * t.exp(), linear(), ()),
     "weight norm": lambda: chain(TOKENS, nn.utils.parametrizations.weight_norm(linear())),
     "LoRA": lambda: custom(TOKENS, lambda x, a, b: x + 2 * (x @ a @ b), (D, 4), (4, D)),
+    "LoRA at zero": lambda: custom(TOKENS, lora_time_first, linear(), (D, 4), (4, D)),
+    "gathered loss": lambda: custom(
+        TOKENS, lambda x, f: f(x).log_softmax(-1).gather(2, x.argmax(2, True)), linear()
+    ),
+    "in place": lambda: custom(TOKENS, in_place, linear(), linear()),
+    "complex": lambda: custom(
+        TOKENS, lambda x, f: torch.fft.rfft(f(x)).mul(1 + 2j).abs(), linear()
+    ),
+    "Conv1d of length 1": lambda: custom(
+        floats(1, D), lambda x, f, g: g(f(x).mT).mT, linear(), nn.Conv1d(D, D, 1)
+    ),
+    "selective checkpoint": lambda: custom(TOKENS, selective, linear()),
+    "grid_sample": lambda: custom(
+        IMAGES,
+        lambda x, f: F.grid_sample(x, f(x).permute(0, 2, 3, 1), align_corners=False),
+        nn.Conv2d(4, 2, 1),
+    ),
     "LoRA, merged": lambda: custom(floats(4), lambda x, a, b: x @ (a @ b), (4, 2), (2, 4)),
     "dense experts": lambda: custom(
         TOKENS, lambda x, w: torch.einsum("bted,edo->bteo", x.unflatten(2, (2, -1)), w), (2, 16, D)

@@ -3,6 +3,7 @@
 import copy
 import io
 import logging
+import math
 import os
 import pickle
 import warnings
@@ -16,7 +17,7 @@ from catalog import make
 from oracles import assert_close, true_norm
 from rank_cases import NORM, collectives_run, mesh, mine, parallel, whole
 from resuming import END, STOP, load_distributed, save_distributed, train, wrapped
-from tensors import holding, mlp
+from tensors import batch, holding, mlp
 from torch.distributed.fsdp import fully_shard
 
 import funclip
@@ -202,3 +203,33 @@ def the_trainer_s_rows_are_named_on_every_rank(folder):
         assert {x.rank for x in callback.suspects(5)} == {0, 1}
         dist.barrier()
         assert funclip.History.load(folder).suspects(5) == callback.suspects(5)
+
+
+def the_mixin_without_a_limit_has_the_trainer_s_weights(folder):
+    rank = str(dist.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    settings = {"gradient_accumulation_steps": 2, "optim": "sgd", "learning_rate": 0.5}
+    data, weights = suspects.passages(range(3, 27)), []
+    for limit in (None, math.inf):
+        with warnings.catch_warnings(action="ignore"):
+            model, options = (
+                suspects.language_model(),
+                {"collator": suspects.padded, "limit": limit},
+            )
+            weights.append(suspects.trained(folder, model, data, **options, **settings)[0].model)
+    assert_close(*(x.state_dict() for x in weights), 1e-4, 1e-6)
+
+
+def a_refusal_on_one_rank_reaches_all():
+    model = torch.nn.parallel.DistributedDataParallel(mlp())
+    y = model(batch(0))
+    with pytest.raises(ValueError, match=mine("examples mix", "Another rank has refused")):
+        bridge.clipped_backward(mine(y.cumsum(0), y).square().sum(1), model, 1.0)
+    assert all(p.grad is None for p in model.parameters())
+    bridge.clipped_backward(model(batch(0)).sum(1), model, 1.0)
+    assert all(p.grad.isfinite().all() for p in model.parameters())
+
+    static = torch.nn.parallel.DistributedDataParallel(mlp(), static_graph=True)
+    with pytest.raises(ValueError, match="static_graph"):
+        bridge.clipped_backward(static(batch(0)).sum(1), static, 1.0)

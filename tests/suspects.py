@@ -61,22 +61,46 @@ def rows(count, bad):
     return [{"x": x, "labels": y} for x, y in zip(*table(count, bad), strict=True)]
 
 
-def trained(folder, model, data, *, track=True, resume=None, collator=None, sft=None, **settings):
-    """The Trainer and its callback. With a tokenizer as `sft`, TRL's."""
+def trained(
+    folder, model, data, *, track=True, resume=None, collator=None, sft=None, limit=None, **settings
+):
+    """The Trainer and its callback. With a tokenizer as `sft`, TRL's; with a `limit`, the mixin."""
     transformers = need("transformers")
-    callback = need("funclip.bridge.huggingface").ClipCallback.stabilize(track_examples=track)
+    callback = need("funclip.bridge.huggingface").ClipCallback.stabilize(
+        torch.inf, track_examples=track
+    )
     settings = {"num_train_epochs": 1, "per_device_train_batch_size": 4} | settings
     settings |= {"max_grad_norm": 0, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
     parts = {"train_dataset": data, "data_collator": collator, "callbacks": [callback]}
     if sft is None:
-        trainer = transformers.Trainer(
-            model, transformers.TrainingArguments(folder, **settings), **parts
-        )
+        cls, config = transformers.Trainer, transformers.TrainingArguments(folder, **settings)
     else:
-        config = need("trl").SFTConfig(folder, bf16=False, **settings)
-        trainer = need("trl").SFTTrainer(model, config, processing_class=sft, **parts)
+        cls, config = need("trl").SFTTrainer, need("trl").SFTConfig(folder, bf16=False, **settings)
+    if limit is not None:
+        cls = type("Clipping", (need("funclip.bridge.huggingface").PerExampleClipping, cls), {})
+        parts["max_norm"] = limit
+    trainer = cls(model, config, processing_class=sft, **parts)
     try:
         trainer.train(resume_from_checkpoint=resume)
     finally:
         trainer.accelerator.state._reset_state(True)
     return trainer, callback
+
+
+def padded(features):
+    keys = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+    pad = torch.nn.utils.rnn.pad_sequence
+    return {
+        k: pad([torch.tensor(x[k]) for x in features], True, value) for k, value in keys.items()
+    }
+
+
+def passages(lengths):
+    tokens = [torch.randint(1, 32, (n,), generator=torch.manual_seed(n)).tolist() for n in lengths]
+    return [{"input_ids": x, "attention_mask": [1] * len(x), "labels": x} for x in tokens]
+
+
+def tokenizer():
+    tokenizers = need("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(32)}, "0"))
+    return need("transformers").PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")

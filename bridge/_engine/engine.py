@@ -430,7 +430,7 @@ class Engine:
         self.buffers = None if self.model is None else Buffers(self.model)
         tracker, options = None, self.options
         if options.track_examples and self.model is not None:
-            tracker = Tracker(self.model, is_told_of_batches=options.is_in_a_trainer)
+            tracker = Tracker(self.model, options.examples_from)
         self.watch = Watch(self._folder, self._prefix, tracker) if options.incidents else None
         self._hints = Hints(tells_of_a_skip=self.options.skipping.is_unasked)
 

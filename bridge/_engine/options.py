@@ -14,6 +14,7 @@ from funclip._steps.limits import Limit, Rule
 from funclip._steps.policy import skip_rules
 from funclip._transforms.fixed import clip_by_global_norm
 from funclip._transforms.stabilize import keeping_recent_norms
+from funclip.bridge._suspects.hooks import Source
 
 MAX_SKIPS = 100
 TORCH_EPS = 1e-6  # what torch adds to the norm before it divides
@@ -55,7 +56,7 @@ class Options:
     reports_norm: bool = True  # whether the norm is wanted for more than a verdict
     incidents: bool = False
     track_examples: bool = False
-    is_in_a_trainer: bool = False
+    examples_from: Source = "calls"
 
     def __post_init__(self) -> None:
         if self.track_examples and not self.incidents:

@@ -173,7 +173,8 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 # By the operator's name, which its in-place form shares.
 RULES: dict[str, Rule] = {
     **_each("add sub rsub mul div neg where masked_fill nan_to_num clone _to_copy", pointwise),
-    **_each("conj_physical complex native_dropout_backward _prelu_kernel_backward", pointwise),
+    **_each("conj_physical _conj_physical complex", pointwise),
+    **_each("native_dropout_backward _prelu_kernel_backward", pointwise),
     **{
         f"{name}_backward": pointwise
         for name in [

@@ -171,11 +171,8 @@ def _scatter(call: Call, table: Tensor, axis: int, index: Tensor, grad: Any, **k
     if owners.shape[axis] == 1 and is_whole:
         return call.run(merged(call.owners(table), owners))
     places = {a: along(np.arange(n), a, table.ndim) for a, n in enumerate(index.shape)}
-    places = {a: x for a, x in places.items() if owners.shape[a] > 1}
     places[axis % table.ndim] = index.numpy(force=True)
-    return call.run(
-        merged(call.owners(table), _scattered(table, dict(sorted(places.items())), owners))
-    )
+    return call.run(merged(call.owners(table), _scattered(table, places, owners)))
 
 
 SUMS: dict[str, Rule] = {

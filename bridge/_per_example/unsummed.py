@@ -130,6 +130,13 @@ def _transpose(x: Unsummed, first: int = 0, second: int = -1) -> Unsummed | None
     return Unsummed(terms, (*stack, columns, rows), x.dtype)
 
 
+def _permute(x: Unsummed, axes: Sequence[int]) -> Unsummed | None:
+    order, same = [axis % x.ndim for axis in axes], list(range(x.ndim))
+    if order == same:
+        return _same(x)
+    return _transpose(x, -2, -1) if order == [*same[:-2], *same[:-3:-1]] else None
+
+
 def _add(x: Any, y: Any, alpha: float = 1) -> Unsummed | None:
     """As for a weight that is used twice."""
     if not (isinstance(x, Unsummed) and isinstance(y, Unsummed) and alpha == 1):
@@ -174,6 +181,7 @@ RELABELLINGS: dict[str, Callable[..., Unsummed | None]] = {
     "_to_copy": _cast,
     **dict.fromkeys(["view", "_unsafe_view"], _view),
     **dict.fromkeys(["t", "transpose"], _transpose),
+    "permute": _permute,
     "add": _add,
     "mul": _scale,
     "div": _divide,

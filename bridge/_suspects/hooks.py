@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,9 @@ _CHANNELS_FIRST = re.compile(r"(Batch|Group|Instance)Norm")
 _MOST_PASSES = 4096  # in a step; a model that runs while its optimizer doesn't step adds no more
 _INSTEAD = "Use bridge.clipped_backward to measure each example, or leave track_examples off."
 
+# Batches are the model's calls; or a trainer tells of them; or that tells the exact norms too.
+Source = Literal["calls", "batches", "norms"]
+
 
 @dataclass
 class Pass:
@@ -31,15 +34,19 @@ class Pass:
     pass_id: int | None = None
     sums: list[Tensor] = field(default_factory=list)  # of each layer's gradient, over the tokens
     tokens: Tensor | None = None  # that count in the loss
+    exact: Tensor | None = None
 
-    def figures(self) -> Tensor:
+    def figures(self, loss_scale: Tensor | None = None) -> Tensor:
         """The norm for each example's own mean loss, whatever its length and the batch's size."""
+        if self.exact is not None:
+            return self.exact
         assert self.tokens is not None
         device = self.tokens.device
         norms = torch.linalg.vector_norm(torch.cat([x.to(device) for x in self.sums], 1), dim=1)
         self.sums = [norms[:, None]]  # which is all that a later call needs
         count = self.tokens.sum() if self.batch.loss_terms is None else self.batch.loss_terms
         figures = norms * (count * self.batch.weight / self.tokens.clamp(min=1))
+        figures = figures if loss_scale is None else figures / loss_scale.to(device)
         if (is_bad := self.batch.has_bad_input) is None:
             return figures
         # BatchNorm spreads one example's NaN to all the others.
@@ -62,16 +69,12 @@ class _Hook:
 
 
 class ExampleHooks:
-    """They only read, so the gradients stay the same to the bit.
+    """They only read, so the gradients stay the same to the bit."""
 
-    Args:
-        is_told_of_batches: whether a trainer calls `begin`. If not, each call of the model does.
-    """
-
-    def __init__(self, model: nn.Module, is_told_of_batches: bool) -> None:
-        layers = _layers_of(model)
+    def __init__(self, model: nn.Module, source: Source) -> None:
+        layers = [] if source == "norms" else _layers_of(model)
         handles = [x.register_forward_hook(_Hook(self, "_after_layer")) for x in layers]
-        if not is_told_of_batches:
+        if source == "calls":
             hook = _Hook(self, "_before_model")
             handles.append(model.register_forward_pre_hook(hook, with_kwargs=True))
         self.remove: Callable[[], object] = weakref.finalize(self, _remove, handles)
@@ -81,6 +84,10 @@ class ExampleHooks:
 
     def begin(self, batch: Batch) -> None:
         self._batch, self._has_run_backward = batch, False
+
+    def add_exact(self, norms: Tensor) -> None:
+        """In place of an estimate, for the batch that has begun. They have no loss scale."""
+        self._passes.append(Pass(self._batch, exact=norms))
 
     def take(self) -> list[Pass]:
         """Those since the last call."""

@@ -16,7 +16,7 @@ from funclip._observe.journal import Journal
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._distributed.mailbox import Mailbox
 from funclip.bridge._suspects.batches import MOST_BYTES, bytes_in, on_host
-from funclip.bridge._suspects.hooks import ExampleHooks
+from funclip.bridge._suspects.hooks import ExampleHooks, Source
 
 _INCIDENTS_WITH_BATCHES, _POSTED_STEPS, _READ_EVERY = 4, 8, 50
 
@@ -30,17 +30,15 @@ class Measured(NamedTuple):
 
 
 class Tracker:
-    def __init__(self, model: nn.Module, is_told_of_batches: bool) -> None:
-        self.hooks, self._mailbox = ExampleHooks(model, is_told_of_batches), Mailbox()
+    def __init__(self, model: nn.Module, source: Source) -> None:
+        self.hooks, self._mailbox = ExampleHooks(model, source), Mailbox()
         self._batches: dict[int, list[Any]] = {}
         self._lineups: dict[int, Lineup] = {}  # of this rank's last steps that were hurt
 
     def measure(self, loss_scale: Tensor | None, send: Callable[[Tensor], Tensor]) -> Measured:
         """The passes since the last step. `send` takes a tensor to the host."""
         passes = self.hooks.take()
-        figures = [x.figures() for x in passes]
-        if loss_scale is not None:
-            figures = [x / loss_scale.to(x.device) for x in figures]
+        figures = [x.figures(loss_scale) for x in passes]
         indices = [None if x.batch.indices is None else send(x.batch.indices) for x in passes]
         inputs = [x.batch.inputs for x in passes]
         is_kept = bytes_in(inputs) <= MOST_BYTES and all(x is not None for x in inputs)

@@ -188,7 +188,7 @@ class Detector:
         kind = self._kind(now, signs, episode.kind if episode else None)
         # A noisy loss just before is no part of what comes out of the blue.
         is_sudden = kind in ("spike", "nonfinite") or (kind is not None and signs.loss_has_leapt)
-        is_sudden &= not self._has_lasted("high_loss")
+        is_sudden &= not (self._has_lasted("high_loss") or self._has_lasted("skips"))
         if episode is None or episode.is_outdone_by(kind) or (is_sudden and episode.kind is None):
             self._end_episode()
             leading = [] if is_sudden else [name for name in _LEADING if name in memory.streaks]

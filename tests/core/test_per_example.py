@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import assert_close, true_norm, wide
+from peers import need
 from per_example import assert_same_gradient, clipped_mean, each_gradient, normal
 
 import funclip
@@ -248,3 +249,27 @@ def test_auto_is_a_multiple_of_the_median_of_the_norms_that_count(microbatch_siz
     )
     grads, _ = grad_fn(jnp.ones(1), batch, mask=np.arange(9) < 8)
     assert grads[0] == pytest.approx(1 + 2 + 3 + 2 * AUTO_MULTIPLE)
+
+
+def test_auto_is_refused_for_one_example_and_has_a_floor():
+    grad_fn = funclip.clipped_grad(jnp.dot, "auto", microbatch_size=1)
+    with pytest.raises(ValueError, match="never clip just one"):
+        grad_fn(jnp.ones(2), jnp.ones((1, 2)))
+    grads, _ = grad_fn(jnp.ones(1), jnp.array([[1e-4], [1e-4], [1e-4], [0.8]]))
+    assert grads[0] == pytest.approx(0.8003 / 4)
+
+
+@pytest.mark.parametrize(("limit", "mask"), [("auto", None), (1.0, np.array([True, False]))])
+def test_what_needs_the_whole_batch_is_refused_under_pmap(limit, mask):
+    def on_device(x, reduction="mean"):
+        return funclip.clipped_grad(jnp.dot, limit, reduction=reduction)(jnp.ones(3), x, mask=mask)
+
+    with pytest.raises(ValueError, match="Under pmap"):
+        jax.pmap(on_device)(jnp.ones((1, 2, 3)))
+
+
+def test_a_whole_nnx_model_is_refused_if_it_has_more_than_weights():
+    nnx = need("flax.nnx")
+    grad_fn = funclip.clipped_grad(lambda model, x: model(x).sum(), 1.0)
+    with pytest.raises(ValueError, match=r"a BatchStat.*nnx\.split"):
+        grad_fn(nnx.BatchNorm(2, rngs=nnx.Rngs(0)), jnp.ones((4, 2)))

@@ -7,46 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from awkward import MODELS, TOKENS, D, chain, custom, floats, ids, linear, next_token
+from awkward import MODELS, TOKENS, VOCABULARY, D, chain, custom, floats, ids, linear, next_token
+from looping import by_loop, compare, grads_of, trained
 from oracles import true_norm, wide
 from peers import need
 from per_example import assert_same_gradient, clipped_mean
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import funclip
 from funclip import bridge
+from funclip.bridge._per_example.terms import Product
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
-
-def trained(model):
-    return [p for p in model.parameters() if p.requires_grad]
-
-
-def by_loop(model, losses, x):
-    weights = trained(model)
-    each = (torch.autograd.grad(losses(y[None]), weights, materialize_grads=True) for y in x)
-    return [[wide(g.to_dense()) for g in grads] for grads in each]
-
-
-def grads_of(model):
-    return [
-        wide(p.grad.to_dense() if p.grad is not None else 0 * p.detach()) for p in trained(model)
-    ]
-
-
-def compare(model, losses, x, tolerance=2e-5, bad=None):
-    """At a limit that clips some. Example `bad` is not finite, and must add nothing."""
-    examples = by_loop(model, losses, x)
-    norms = np.array([np.nan if i == bad else true_norm(g) for i, g in enumerate(examples)])
-    if bad is not None:
-        examples[bad] = [np.zeros_like(g) for g in examples[bad]]
-    model.zero_grad()
-    report = bridge.clipped_backward(losses(x), model, limit := np.nanmedian(norms))
-    np.testing.assert_allclose(report.grad_norms, norms, tolerance)
-    assert_same_gradient(grads_of(model), clipped_mean(examples, limit), tolerance)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -56,9 +31,11 @@ def test_each_model_on_changing_batches(name):
         compare(model, losses, make(count, length), 0.02 if name == "autocast" else 2e-5)
 
 
-@pytest.mark.parametrize("name", ["MLP", "norms", "routed", "GRU", "LSTM", "convnet", "time-major"])
+@pytest.mark.parametrize(
+    "name", ["MLP", "norms", "routed", "GRU", "LSTM", "convnet", "time-major", "LoRA at zero"]
+)
 @pytest.mark.parametrize("count", [2, 5])
-def test_a_nan_example_adds_nothing_with_or_without_a_plan(name, count):
+def test_a_nan_example_adds_nothing(name, count):
     model, losses, make = MODELS[name]()
     for bad in (1, None, 0):
         x = make(count, 3)
@@ -80,24 +57,47 @@ STEPS = [
     lambda x, f: torch.stack([f(y) for y in x]),
     lambda x, f: f(x).sort(1).values,
     lambda x, f: F.conv1d(x.mT, f.weight[..., None]).mT,
+    lambda x, f: f(x).relu_() + x,
+    lambda x, f: f(x)[torch.arange(len(x)), x[..., 0].nan_to_num().argmax(1)][:, None] + x,
+    lambda x, f: x.index_put((x[..., 1] > 0,), f(x[x[..., 1] > 0])),
+    lambda x, f: f(x[order := x[:, 0, 2].argsort()])[order.argsort()],
 ]
 
 
+class Shuffled(TorchDispatchMode):
+    """Adds up each product in another order each time, as a GPU's kernels may."""
+
+    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+        if operator in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default):
+            order = torch.randperm(args[0].shape[-1])
+            args = args[0][..., order], args[1][..., order, :]
+        return operator(*args, **kwargs or {})
+
+
 @pytest.mark.filterwarnings("ignore:clipped_backward has no quick way")
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_programs(seed):
     rng = random.Random(seed)
     program = [(rng.choice(STEPS), rng.randrange(2)) for _ in range(4)]
+    torch.manual_seed(seed)
 
     def run(x, *layers):
         for step, i in program:
             x = step(x, layers[i])
         return x
 
-    model, losses, make = custom(TOKENS, run, linear(), linear())
-    shape = rng.randint(2, 4), rng.randint(1, 4)
-    for _ in range(2):
-        compare(model, losses, make(*shape), 1e-4)
+    model, bounded, make = custom(TOKENS, run, linear(), linear())
+
+    def losses(x):  # the first value of each example is its loss's weight
+        return bounded(x[:, 1:]) * x[:, 0, 0]
+
+    count, length = rng.randint(3, 5), rng.randint(2, 5)
+    for trouble in ("none", "outliers", "zeros", "NaN"):
+        x, first, second = make(count, length), *rng.sample(range(count), 2)
+        x[[first, second], 0, 0] *= {"outliers": 1e4, "zeros": torch.tensor([0, 1])}.get(trouble, 1)
+        x[first, 1:] *= torch.nan if trouble == "NaN" else 1
+        with Shuffled():
+            compare(model, losses, x, 3e-4, bad=first if trouble == "NaN" else None)
 
 
 @pytest.mark.parametrize(
@@ -119,15 +119,19 @@ def test_pretrained_models(name, kind):
     assert max(p.grad.norm() for p in weights) < 1e-3
 
 
-def test_a_kept_plan_takes_one_pass_and_frees_the_graph():
+def test_it_takes_one_pass_and_frees_the_graph():
     model, passes = linear(), []
-    for _ in range(2):
-        passes.clear()
-        (y := model(torch.randn(4, D))).register_hook(passes.append)
-        bridge.clipped_backward(losses := y.tanh().sum(1), model, 1.0)
+    (y := model(torch.randn(4, D))).register_hook(lambda grad: passes.append(grad.norm()))
+    bridge.clipped_backward(losses := y.tanh().sum(1), model, 1.0)
     assert len(passes) == 1
     with pytest.raises(RuntimeError, match="second time"):
         losses.sum().backward()
+
+
+def test_two_outliers_in_two_outputs():
+    model, x = nn.Sequential(linear(), nn.Tanh(), nn.Linear(D, 2)), torch.randn(8, D + 2)
+    x[1, -1] = x[5, -2] = 1e4
+    compare(model, lambda x: (model(x[:, :D]) - x[:, D:]).square().sum(1), x)
 
 
 def test_rows_that_look_regular_at_first_may_move():
@@ -151,7 +155,7 @@ def test_padding_that_hides_the_layout_is_not_trusted():
         compare(model, losses, x)
 
 
-def test_a_matrix_that_starts_at_zero_is_planned_again():
+def test_a_matrix_may_start_at_zero():
     model, losses, make = MODELS["LoRA"]()
     for size in (0, 1):
         nn.init.normal_(model[1], 0, size / 4)
@@ -180,6 +184,9 @@ def contrast(a, b):
         (lambda x, f, g: F.batch_norm(f(x), None, None, training=True), "eval mode"),
         (lambda x, f, g: (y := f(x)) - y.mean(0), "examples mix"),
         (lambda x, f, g: f(x).cumsum(0), "examples mix"),
+        (lambda x, f, g: torch.rand(4, 4) @ f(x), "examples mix"),
+        (lambda x, f, g: (y := f(x)) * y.softmax(1).mean(0).square().sum(), "examples mix"),
+        (lambda x, f, g: F.scaled_dot_product_attention(*[f(x)[None, None]] * 3)[0, 0], "mix"),
         (lambda x, f, g: contrast(f(x), f(x + 1)), "contrastive"),
         (lambda x, f, g: contrast(f(x), g(x)), "contrastive"),
         (lambda x, f, g: checkpoint(g, f(x), use_reentrant=True), "use_reentrant=False"),
@@ -191,32 +198,6 @@ def test_what_can_t_be_separated_is_refused_before_any_gradient_changes(function
     with pytest.raises(ValueError, match=message):
         bridge.clipped_backward(losses(make(4, 0)), model, 1.0)
     assert all(p.grad is None for p in model.parameters())
-
-
-class Opaque(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x, w):
-        context.save_for_backward(x)
-        return x @ w
-
-    @staticmethod
-    def backward(context, grad):
-        return None, torch.from_numpy(context.saved_tensors[0].numpy().T @ grad.numpy())
-
-
-@pytest.mark.parametrize(
-    ("make", "name"),
-    [
-        (lambda: chain(ids, nn.EmbeddingBag(48, D), linear()), "embedding_bag"),
-        (lambda: chain(ids, nn.Embedding(48, D, sparse=True), linear()), "sparse"),
-        (lambda: custom(floats(D), lambda x, w: Opaque.apply(x, w) + x @ w, (D, D)), "custom"),
-    ],
-)
-def test_an_unknown_operator_is_exact_and_named_once(make, name):
-    model, losses, make = make()
-    with pytest.warns(UserWarning, match=name) as caught:
-        [compare(model, losses, make(4, 3)) for _ in range(2)]
-    assert [x.filename for x in caught if "follow" in str(x.message)] == [__file__]
 
 
 @pytest.mark.parametrize("size", [1e30, 1e-30, "cancelling"])
@@ -291,6 +272,9 @@ def test_a_scaler_backs_off_and_then_gets_the_clipped_gradient():
         (lambda f, y, m: f(y[:, 0], linear(), 1.0), "none of these"),
         (lambda f, y, m: f(y[:, 0], m, -1.0), "max_norm"),
         (lambda f, y, m: f(y[:, 0], m, "median"), "auto"),
+        (lambda f, y, m: f(y[:1, 0], m, "auto"), "never clip just one"),
+        (lambda f, y, m: f(y[:, 0], nn.DataParallel(m), 1.0), "Use DDP"),
+        (lambda f, y, m: f(y[:, 0], need("opacus").GradSampleModule(m), 1.0), "Opacus"),
         (lambda f, y, m: f(y[:, 0], m, 1.0, reduction="none"), "reduction"),
         (lambda f, y, m: f(y[:, 0], m, 1.0, mask=torch.full((4,), 0.5)), "mask"),
     ],
@@ -299,3 +283,43 @@ def test_bad_arguments(call, message):
     model = linear()
     with pytest.raises((ValueError, TypeError), match=message):
         call(bridge.clipped_backward, model(torch.ones(4, D)), model)
+
+
+def test_auto_keeps_the_signal_of_a_rare_example():
+    model, x = nn.Linear(D, 1, bias=False), F.normalize(torch.randn(8, D)) * 1e-4
+    x[3] *= 5e3
+    assert bridge.clipped_backward(model(x)[:, 0], model, "auto").max_norm == 1
+    assert_same_gradient(grads_of(model), [wide(x.mean(0, keepdim=True))])
+
+
+@pytest.mark.parametrize("head", [lambda w: w * 0.1, lambda w: w / 8, lambda w: w[1:]])
+def test_a_tied_head_stays_factored(monkeypatch, head):
+    model, losses, make = custom(ids, lambda x, w: F.embedding(x, w) @ head(w).T, (VOCABULARY, 64))
+    monkeypatch.delattr(Product, "dense")
+    compare(model, losses, make(4, 2))
+
+
+def test_to_give_up_the_factors_of_a_large_weight_is_worth_a_warning(monkeypatch):
+    monkeypatch.setattr("funclip.bridge._per_example.trace._MOST_DENSE", 4 * D * D - 1)
+    model, losses, make = custom(floats(D), lambda x, w: x @ w.sin(), (D, D))
+    with pytest.warns(UserWarning, match="aten.mul.*'0'"):
+        compare(model, losses, make(4, 0))
+
+
+@pytest.mark.parametrize(("limit", "dtype"), [(1e-3, torch.float32), (1e9, torch.bfloat16)])
+def test_the_sums_are_in_bfloat16_where_the_bound_allows(limit, dtype):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            result = operator(*args, **kwargs or {})
+            if "mm" in str(operator) and result.shape == (D, D):
+                dtypes.append(result.dtype)
+            return result
+
+    model, dtypes = linear(), []
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = model(x := torch.randn(4, D)).float().tanh().sum(1)
+    with Products():
+        bridge.clipped_backward(losses, model, limit)
+    assert dtypes == [dtype]
+    examples = by_loop(model, lambda y: model(y).tanh().sum(), x)
+    assert_same_gradient(grads_of(model), clipped_mean(examples, limit), 0.02)

@@ -144,11 +144,22 @@ def test_a_rank_starts_jax_quietly_on_its_own_gpu_and_leaves_it_the_memory():
     assert ["Falling back" in x for x in (through_us, by_itself)] == [False, True]
 
 
-def test_a_node_tells_its_shapes_and_settings():
-    x = torch.ones(2, 2, requires_grad=True)
-    one, other = (torch_autograd.describe(x.roll(n, 0).grad_fn) for n in (0, 1))
-    assert one[0] == other[0] == [([2, 2], torch.float32)]
-    assert one != other
+def test_a_backward_pass_tells_its_id_and_its_node():
+    seen, y = [], torch.ones(1, requires_grad=True).exp()
+    y.register_hook(
+        lambda _: seen.append((torch_autograd.backward_pass_id(), torch_autograd.current_node()))
+    )
+    for _ in range(2):
+        y.backward(retain_graph=True)
+    (first, node), (second, _) = seen
+    assert (node, torch_autograd.backward_pass_id()) == (y.grad_fn, None)
+    assert None is not first != second
+
+
+def test_views_are_known_even_where_torch_does_not_mark_them():
+    aten = torch.ops.aten
+    operators = aten.t.default, aten.t_.default, aten._unsafe_view.default, aten.clone.default
+    assert list(map(torch_autograd.only_views, operators)) == [True, True, True, False]
 
 
 def test_torch_keeps_buffers_and_hooks_where_we_look():

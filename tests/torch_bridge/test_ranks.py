@@ -109,6 +109,13 @@ class TestTwoRanks:
         need("transformers")
         run(stacks.the_trainer_s_rows_are_named_on_every_rank, tmp_path)
 
+    def test_clipping_each_example_in_the_trainer(self, run, tmp_path):
+        need("transformers")
+        run(stacks.the_mixin_without_a_limit_has_the_trainer_s_weights, tmp_path)
+
+    def test_a_refusal(self, run):
+        run(stacks.a_refusal_on_one_rank_reaches_all)
+
     def test_a_deep_copy(self, run):
         run(stacks.a_copy_is_split_over_the_same_groups)
 

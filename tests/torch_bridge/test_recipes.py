@@ -1,6 +1,5 @@
-"""The manual's recipes for `clipped_backward`. With no limit, each trains as its trainer does."""
+"""The manual's recipes for `clipped_backward`, each against what it stands in for."""
 
-import copy
 import math
 import re
 from pathlib import Path
@@ -18,10 +17,13 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # the trainers have much to s
 
 @pytest.fixture(scope="module")
 def recipes():
-    need("lightning"), need("transformers")
+    need("lightning"), need("opacus")
     page = (Path(__file__).parents[2] / "docs" / "per-example.md").read_text()
-    names = {"bridge": bridge, "__name__": "recipes"}
-    exec(re.findall(r"```python\n(import lightning.*?)```", page, re.DOTALL)[0], names)
+    names = {"bridge": bridge, "torch": torch, "__name__": "recipes"}
+    for sample in re.findall(
+        r"```python\n((?:import lightning|from opacus).*?)```", page, re.DOTALL
+    ):
+        exec(sample, names)
     return names
 
 
@@ -31,31 +33,24 @@ def assert_only_the_limit_changes_the_weights(train):
     assert not torch.allclose(limited[-1], plain[-1], 1e-3)
 
 
-def test_the_hugging_face_recipe(recipes, tmp_path):
-    hf = need("transformers")
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    start = hf.BertForSequenceClassification(
-        hf.BertConfig(vocab_size=9, intermediate_size=8, **sizes)
-    )
-    rows = [{"input_ids": x, "labels": int(x[0] % 2)} for x in torch.randint(1, 9, (16, 4))]
-    options = {
-        "per_device_train_batch_size": 4,
-        "gradient_accumulation_steps": 2,
-        "max_grad_norm": 0,
-    }
-    arguments = hf.TrainingArguments(
-        tmp_path, optim="sgd", learning_rate=0.1, use_cpu=True, **options
-    )
-
-    def train(limit):
-        cls = recipes["ClippingTrainer"] if limit else hf.Trainer
-        trainer = cls(copy.deepcopy(start), arguments, train_dataset=rows)
-        # Or the plain Trainer leaves the mean over micro-batches to BERT, which doesn't take it.
-        trainer.max_norm, trainer.model_accepts_loss_kwargs = limit, False
-        trainer.train()
-        return trainer.model
-
-    assert_only_the_limit_changes_the_weights(train)
+def test_the_private_recipe_takes_opacus_s_own_step(recipes):
+    opacus, (x, y) = need("opacus"), (3 * batch(0, 12), torch.arange(12) % 3)
+    ours, theirs = mlp(), mlp()
+    settings = {"noise_multiplier": 1.1, "max_grad_norm": 1.0, "expected_batch_size": 16}
+    private = opacus.optimizers.DPOptimizer(torch.optim.SGD(theirs.parameters(), 0.1), **settings)
+    wrapped, plain = opacus.GradSampleModule(theirs), torch.optim.SGD(ours.parameters(), 0.1)
+    for size in (12, 1, 5):
+        torch.manual_seed(size)
+        recipes["private_step"](ours, plain, x[:size], y[:size], *settings.values())
+        torch.manual_seed(size)
+        private.zero_grad()
+        torch.nn.functional.cross_entropy(wrapped(x[:size]), y[:size]).backward()
+        private.step()
+        assert_close(list(ours.parameters()), list(theirs.parameters()), 1e-5, 1e-6)
+    before = ours[0].weight.clone()
+    recipes["private_step"](ours, plain, x[:0], y[:0], *settings.values())
+    assert ours[0].weight.isfinite().all()
+    assert not ours[0].weight.equal(before)  # an empty batch still gets its noise
 
 
 @pytest.mark.parametrize("scaled", [False, True])

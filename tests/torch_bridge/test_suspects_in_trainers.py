@@ -4,7 +4,18 @@ import pytest
 import torch
 from oracles import assert_close
 from peers import need
-from suspects import Regressor, bias_norms, language_model, rows, table, token_losses, trained
+from suspects import (
+    Regressor,
+    bias_norms,
+    language_model,
+    padded,
+    passages,
+    rows,
+    table,
+    token_losses,
+    tokenizer,
+    trained,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the trainers have much to say about a CPU
 BAD = [17, 58, 83]
@@ -40,19 +51,6 @@ def test_a_stream_has_no_indices(tmp_path):
     assert [(x.step, x.row, x.index) for x in callback.suspects(1)] == [(5, 1, None)]
 
 
-def padded(features):
-    keys = {"input_ids": 0, "attention_mask": 0, "labels": -100}
-    pad = torch.nn.utils.rnn.pad_sequence
-    return {
-        k: pad([torch.tensor(x[k]) for x in features], True, value) for k, value in keys.items()
-    }
-
-
-def passages(lengths):
-    tokens = [torch.randint(1, 32, (n,), generator=torch.manual_seed(n)).tolist() for n in lengths]
-    return [{"input_ids": x, "attention_mask": [1] * len(x), "labels": x} for x in tokens]
-
-
 def test_neither_long_texts_nor_a_short_last_step_are_favoured(tmp_path):
     transformers = need("transformers")
     drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0)
@@ -78,12 +76,6 @@ def test_a_collator_that_sorts_its_rows_gives_no_index(tmp_path):
     options = {"collator": sorting, "train_sampling_strategy": "sequential"}
     _, callback = trained(tmp_path, language_model(), passages([9, 8, 7, 6]), **options)
     assert [x.index for x in callback.suspects()] == [None] * 4
-
-
-def tokenizer():
-    tokenizers = need("tokenizers")
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(32)}, "0"))
-    return need("transformers").PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0")
 
 
 @pytest.mark.parametrize("shuffle_dataset", [False, True])
