@@ -134,7 +134,7 @@ def suspects(device: str) -> Iterator[Row]:
     for name, model in models.items():
         twin = copy.deepcopy(model.to(device), {id(p): p for p in model.parameters()})
         steps = {"on": _training(model, tokens, True), "off": _training(twin, tokens, False)}
-        times = in_turn(steps, device, 41)
+        times = in_turn(steps, device, 21)
         added = f"{times['on'] / times['off'] - 1:+.1%}"
         yield {"Model, 4 x 64 tokens": name, "A step, ms": f"{times['off']:.0f}", "Added": added}
 

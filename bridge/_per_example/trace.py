@@ -82,18 +82,16 @@ class Trace(DispatchMode):
         if only_views(operator) and not isinstance(args[0], Unsummed):
             return operator(*args, **kwargs)
         name = _name(operator)
-        read = tensors_in(
-            args[name in _OVERWRITES :], {k: x for k, x in kwargs.items() if k != "out"}
-        )
+        settings = {key: x for key, x in kwargs.items() if key != "out"}
+        read = tensors_in(args[1:] if name in _OVERWRITES else args, settings)
         cotangents = [] if self._is_paused else list(filter(self.is_cotangent, read))
         target = kwargs.get("out", args[0]) if mutates(operator) else None
         if type(target) is Tensor and target.layout == torch.strided:
             self._before_change(target)
-        if not cotangents or name.startswith("new_") or name.endswith("_like"):
+        if not cotangents or _reads_only_shapes(name):
             return self._plain(operator, name, args, kwargs, target)
-        result = self._followed(
-            Call(operator, args, kwargs, cotangents, self.ledger, self.count), name
-        )
+        call = Call(operator, args, kwargs, cotangents, self.ledger, self.count)
+        result = self._followed(call, name)
         for x in tensors_in([result], {}) if self.watched is not None else ():
             self.watch(x)
         return result
@@ -107,8 +105,7 @@ class Trace(DispatchMode):
             )
 
     def _plain(self, operator: Any, name: str, args: Any, kwargs: Any, target: Any) -> Any:
-        needs_values = not (name.startswith("new_") or name.endswith("_like"))
-        args, kwargs = replaced(summed if needs_values else _blank, args, kwargs)
+        args, kwargs = replaced(_blank if _reads_only_shapes(name) else summed, args, kwargs)
         result = operator(*args, **kwargs)
         if self._is_paused or type(result) is not Tensor or result.layout != torch.strided:
             return result
@@ -118,18 +115,16 @@ class Trace(DispatchMode):
             else:
                 self.ledger.write(result, np.array(NOBODY))
             self.watch(result)
-        # In a custom function, a kernel that we don't see may go on to fill them.
-        elif self.watched is None and (
-            name in _MAKES_ZEROS or (name == "scalar_tensor" and args[0] == 0)
-        ):
+        is_zero = name in _MAKES_ZEROS or (name == "scalar_tensor" and args[0] == 0)
+        if is_zero and self.watched is None:  # or a kernel that we don't see may go on to fill it
             self._zeros.add(result.untyped_storage())
         return result
 
     def _followed(self, call: Call, name: str) -> Any:
+        """The results, with owners or as `Unsummed`; or failing those, plain and spoiled."""
         plain = [x for x in call.cotangents if not isinstance(x, Unsummed)]
-        cause = next(filter(None, map(self.ledger.spoiled, plain)), None) or self._misuse(
-            call, name
-        )
+        inherited = next(filter(None, map(self.ledger.spoiled, plain)), None)
+        cause = inherited or self._misuse(call, name)
         if cause is None:
             is_owned = len(plain) == len(call.cotangents)
             with suppress(DoesNotAddUp):
@@ -169,7 +164,7 @@ class Trace(DispatchMode):
         if name in _WEIGHT_SUMS and (apart := self._apart(call, sums)) is not None:
             return self._of_owned(apart, name)
         owned = [x for x in call.cotangents if not isinstance(x, Unsummed)]
-        meets_rows = any(len(np.unique(call.owners(x).clip(0))) > 1 for x in owned)
+        meets_rows = any(len(np.setdiff1d(call.owners(x), NOBODY)) > 1 for x in owned)
         result = None
         if name in RELABELLINGS and "out" not in call.kwargs:
             is_a_term = name in ("add", "cat")
@@ -245,6 +240,10 @@ class Trace(DispatchMode):
 def _needs_a_sum_in_place(call: Call, result: Any) -> bool:
     is_plain_target = not isinstance(call.args[0], Unsummed) or "out" in call.kwargs
     return mutates(call.operator) and is_plain_target and isinstance(result, Unsummed)
+
+
+def _reads_only_shapes(name: str) -> bool:
+    return name.startswith("new_") or name.endswith("_like")
 
 
 def _blank(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from funclip._base.checks import check_number
 from funclip._steps.limits import Factor, clip_factor_in
 
-AUTO_MULTIPLE, AUTO_FLOOR = 4.0, 1.0  # docs/per-example.md has the study behind them
+AUTO_MULTIPLE, AUTO_FLOOR = 4.0, 3.0  # docs/per-example.md has the study behind them
 _MOST_CANCELLED = 32  # a squared norm this many times below its products' sizes is doubtful
 
 

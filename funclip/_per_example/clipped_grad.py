@@ -57,7 +57,7 @@ def clipped_grad(
     Args:
         loss_fn: `loss_fn(params, example, *args, **kwargs)` is the loss of one example.
         max_norm: the limit on each example's 2-norm. It may be traced. Infinity only measures.
-            "auto" is four times the median of the batch's norms, but at least 1. It gives no
+            "auto" is four times the median of the batch's norms, but at least 3. It gives no
                 privacy guarantee.
         has_aux: `loss_fn` returns `(loss, aux)`.
         reduction: the "mean" or the "sum" of the clipped gradients.

@@ -288,7 +288,7 @@ def test_bad_arguments(call, message):
 def test_auto_keeps_the_signal_of_a_rare_example():
     model, x = nn.Linear(D, 1, bias=False), F.normalize(torch.randn(8, D)) * 1e-4
     x[3] *= 5e3
-    assert bridge.clipped_backward(model(x)[:, 0], model, "auto").max_norm == 1
+    assert bridge.clipped_backward(model(x)[:, 0], model, "auto").max_norm == 3
     assert_same_gradient(grads_of(model), [wide(x.mean(0, keepdim=True))])
 
 
