@@ -81,9 +81,12 @@ class Lineup(NamedTuple):
         """Whether the step's norm came from a few examples or from all, if that shows."""
         if self.size < _ENOUGH_TO_TELL:
             return None
-        if self.typical >= _ALL_ARE_LARGE:
-            return "all"
-        return "few" if self.worst and self.worst[0].ratio >= _STANDS_OUT else None
+        largest = self.worst[0].ratio if self.worst else 0
+        # In a small batch the median is noisy, so the worst is set against it as well.
+        bar = max(_STANDS_OUT, self.typical) * self.typical if self.typical > 1 else _STANDS_OUT
+        if largest >= bar:
+            return "few"
+        return "all" if self.typical >= _ALL_ARE_LARGE else None
 
 
 class Ranking:

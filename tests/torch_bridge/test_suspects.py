@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import funclip
 from funclip import bridge
 from funclip.__main__ import main
+from funclip._incidents.suspects import Lineup, Suspect
 
 
 def tracking(model, rate=0.0, **options):
@@ -308,3 +309,11 @@ def test_only_the_last_incidents_keep_their_batches():
     steps = [20, 40, 60, 400, 600]
     train(model, optimizer, range(1, 605), {(step, 0): [0] for step in steps}, micro_batches=1)
     assert list(optimizer.batches()) == steps[1:]
+
+
+@pytest.mark.parametrize(
+    ("largest", "typical", "spread"),
+    [(49, 1, "few"), (148, 2.5, "few"), (10, 3, "all"), (200, 20, "all"), (3, 1, None)],
+)
+def test_few_or_all(largest, typical, spread):
+    assert Lineup([Suspect(1, 0, 0, 0, None, largest)], typical, size=6).spread() == spread
