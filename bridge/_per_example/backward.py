@@ -24,7 +24,7 @@ from funclip.bridge._grads.parameters import Parameters, named_parameters
 from funclip.bridge._per_example.accumulate import accumulate, refusing_together
 from funclip.bridge._per_example.clip import Batch, norm_of, scaled
 from funclip.bridge._per_example.custom import refusing_other_passes, watching_nodes
-from funclip.bridge._per_example.graph import Graph, leaves_below, read_graph
+from funclip.bridge._per_example.graph import NO_DATA_PARALLEL, Graph, leaves_below, read_graph
 from funclip.bridge._per_example.terms import Gradient
 from funclip.bridge._per_example.trace import Trace
 from funclip.bridge._per_example.unsummed import Unsummed
@@ -221,7 +221,7 @@ def _checked_mask(losses: Tensor, mask: Tensor | None) -> np.ndarray:
 def _checked_parameters(source: Parameters) -> dict[str, Tensor]:
     """Those that train."""
     if isinstance(source, nn.DataParallel):
-        raise ValueError("DataParallel adds up its replicas' gradients unseen. Use DDP.")
+        raise ValueError(NO_DATA_PARALLEL)
     is_module = isinstance(source, nn.Module)
     named = named_parameters(source.named_parameters() if is_module else source, stacklevel=4)  # type: ignore[union-attr]
     sharded = under_fsdp2()

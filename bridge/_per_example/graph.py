@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+NO_DATA_PARALLEL = "DataParallel adds up its replicas' gradients unseen. Use DDP."
 _REFUSED = {
     "CheckpointFunctionBackward": (
         "Reentrant checkpointing hides its layers from clipped_backward. Pass use_reentrant=False."
@@ -58,7 +59,7 @@ def _check_custom(node: Any, count: int) -> None:
     if name in _REFUSED and (count > 1 or name != "CompiledFunctionBackward"):
         raise ValueError(_REFUSED[name])
     if name == "BroadcastBackward" and hasattr(node, "input_device"):
-        raise ValueError("DataParallel adds up its replicas' gradients unseen. Use DDP.")
+        raise ValueError(NO_DATA_PARALLEL)
     if name == "_DDPSinkBackward" and node.ddp_weakref().static_graph:
         raise ValueError(
             "With static_graph=True, DDP would not reduce the clipped gradients. Turn it off."

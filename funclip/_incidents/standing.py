@@ -1,6 +1,7 @@
 """Faults in how a run is set up. They don't pass by themselves, and each is told once."""
 
 import math
+from dataclasses import replace
 
 from funclip._incidents.incident import Incident, compared
 from funclip._incidents.layers import largest, listing
@@ -15,15 +16,7 @@ def slowed_sgd(step: int, now: Reading, usual: float) -> Incident:
     )
     roomy = float(f"{2 * (now.grad_norm if math.isnan(usual) else usual):.2g}")
     advice = f"Set max_norm={roomy:g}, or take the loss's mean in place of its sum."
-    return Incident(
-        step,
-        "throttled",
-        now.grad_norm,
-        usual,
-        blame.layers,
-        account=account.strip(),
-        advice=advice,
-    )
+    return _throttle(step, now, usual, blame.layers, account, advice)
 
 
 def crowded_out(step: int, now: Reading, usual: float) -> Incident:
@@ -34,7 +27,7 @@ def crowded_out(step: int, now: Reading, usual: float) -> Incident:
         "Clipping cuts the other layers' gradients to under Adam's epsilon, so they hardly learn."
     )
     advice = "Give what holds the norm a group of its own, with funclip.clip_by_group."
-    return Incident(step, "throttled", now.grad_norm, usual, layers, account=account, advice=advice)
+    return _throttle(step, now, usual, layers, account, advice)
 
 
 def too_steep(step: int, now: Reading, usual: float) -> Incident:
@@ -44,15 +37,7 @@ def too_steep(step: int, now: Reading, usual: float) -> Incident:
         f"from the start. {blame.sentence}"
     )
     advice = "Check the initial weights and the normalization, and that any loss scale is undone."
-    return Incident(
-        step,
-        "throttled",
-        now.grad_norm,
-        usual,
-        blame.layers,
-        account=account.strip(),
-        advice=advice,
-    )
+    return _throttle(step, now, usual, blame.layers, account, advice)
 
 
 def idle_layers(since: dict[str, int], now: Reading, usual: float) -> Incident:
@@ -63,3 +48,10 @@ def idle_layers(since: dict[str, int], now: Reading, usual: float) -> Incident:
     return Incident(
         step, "stalled", now.grad_norm, usual, names[:5], account=account, advice=advice
     )
+
+
+def _throttle(
+    step: int, now: Reading, usual: float, layers: list[str], account: str, advice: str
+) -> Incident:
+    incident = Incident(step, "throttled", now.grad_norm, usual, layers)
+    return replace(incident, account=account.strip(), advice=advice)
