@@ -6,7 +6,7 @@
 
 import math
 from collections.abc import Iterable
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -185,12 +185,24 @@ class Rows:
 
     def by_example(self, x: Tensor) -> Tensor:
         """From (row, ...) to (example, row, ...), filled up with zeros."""
+        if self.run * self.count == len(x) > 0:
+            return x.unflatten(0, (self.count, self.run))
         if self.run:
             return x.unflatten(0, (-1, self.count, self.run)).transpose(0, 1).flatten(1, 2)
+        if not len(x):
+            return x.new_zeros(self.count, 1, *x.shape[1:])
+        sources = self._sources.ravel()
+        table = x.index_select(0, upload(sources.clip(0), x.device))
+        table.index_fill_(0, upload(np.flatnonzero(sources < 0), x.device), 0)
+        return table.unflatten(0, self._sources.shape)
+
+    @cached_property
+    def _sources(self) -> np.ndarray:
+        """Each example's rows, filled up with -1."""
         (known,) = np.nonzero(self.owners != NOBODY)
         rows = known[np.argsort(self.owners[known], kind="stable")]
         owners = self.owners[rows]
         places = np.arange(len(rows)) - owners.searchsorted(owners)
-        table = x.new_zeros(self.count, places.max(initial=0) + 1, *x.shape[1:])
-        table[upload(owners, x.device), upload(places, x.device)] = x[upload(rows, x.device)]
-        return table
+        sources = np.full((self.count, places.max(initial=0) + 1), -1)
+        sources[owners, places] = rows
+        return sources

@@ -15,6 +15,8 @@ from torch.nn.functional import pad
 from funclip._per_example.choices import factors_pay_off
 from funclip.bridge._grads.views import widen
 
+_PIECE = 256
+
 
 class Dense(NamedTuple):
     values: Tensor  # (example, value)
@@ -190,9 +192,13 @@ def _joined(products: list[Product]) -> Product:
 
 
 def _squares(rows: Tensor) -> Tensor:
-    """torch's norm drifts on long rows. Its sum doesn't."""
-    pieces = rows.split(max(1, 2**20 // len(rows)), 1)
-    return torch.stack([x.square().sum(1) for x in pieces]).sum(0)
+    """In short pieces, since torch's norm drifts on long rows, and `square` would copy them."""
+    count = rows.shape[1] // _PIECE
+    pieces, rest = (
+        rows[:, : count * _PIECE].unflatten(1, (count, _PIECE)),
+        rows[:, count * _PIECE :],
+    )
+    return torch.cat([torch.linalg.vector_norm(pieces, dim=2), rest], 1).square().sum(1)
 
 
 def _gram(x: Tensor, y: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from torch import Tensor
 from funclip.bridge._compat.torch_autograd import without_values
 from funclip.bridge._per_example.terms import Dense, Product, Term, densely
 
+_SEQUENCES = list, tuple
+
 
 class Unsummed(Tensor):
     """To autograd it is the sum. A pass is linear, so an operator can act on each example alone.
@@ -77,14 +79,18 @@ def summed(x: Tensor) -> Tensor:
 
 
 def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    every = (*args, *kwargs.values())
-    flat = (x for arg in every for x in (arg if isinstance(arg, list | tuple) else (arg,)))
-    return [x for x in flat if isinstance(x, Tensor)]
+    found = []
+    for arg in (*args, *kwargs.values()):
+        if isinstance(arg, Tensor):
+            found.append(arg)
+        elif isinstance(arg, _SEQUENCES):
+            found += [x for x in arg if isinstance(x, Tensor)]
+    return found
 
 
 def replaced(change: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
     def new(x: Any) -> Any:
-        if isinstance(x, list | tuple):
+        if isinstance(x, _SEQUENCES):
             return (tuple if isinstance(x, tuple) else list)(map(new, x))
         return change(x) if isinstance(x, Tensor) else x
 

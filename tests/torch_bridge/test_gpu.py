@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from awkward import MODELS
+from looping import compare
 from oracles import assert_close, true_norm
 from routes import Route, route_of
 from tensors import grads_of, holding
@@ -88,3 +89,12 @@ def test_examples_are_clipped_as_on_the_cpu(name):
         norms = bridge.clipped_backward(losses(x.to(device)), model, 1.0).grad_norms
         found.append(torch.cat([norms, *(p.grad.flatten() for p in model.parameters())]).cpu())
     torch.testing.assert_close(found[1:], found[:1] * 2, rtol=1e-2, atol=1e-3)
+
+
+def test_clipped_backward_on_a_model_that_spans_two_devices():
+    model = torch.nn.ModuleList([torch.nn.Linear(32, 32), torch.nn.Linear(32, 32).cuda()])
+
+    def losses(x):
+        return model[1](model[0](x).tanh().cuda()).square().sum(1).cpu()
+
+    compare(model, losses, torch.randn(4, 32), 1e-4)

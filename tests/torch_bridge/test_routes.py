@@ -131,6 +131,16 @@ def test_who_waits(monkeypatch, traffic, route, who):
     assert traffic(make_step()).get("reads", 0) == reads
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_waits_of_clipped_backward_do_not_grow_with_the_parameters(traffic, dtype):
+    def reads(depth):
+        layers = (x for _ in range(depth) for x in (torch.nn.Linear(32, 32), torch.nn.Tanh()))
+        net, x = torch.nn.Sequential(*layers).to(dtype), torch.randn(4, 3, 32, dtype=dtype)
+        return traffic(lambda: bridge.clipped_backward(net(x).sum((1, 2)), net, 0.1))["reads"]
+
+    assert reads(1) == reads(6)
+
+
 @pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
 def test_all_metrics_cross_in_one_copy_and_none_is_read(monkeypatch, traffic, route):
     take(route, monkeypatch)

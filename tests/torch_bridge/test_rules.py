@@ -269,7 +269,7 @@ def test_a_rule_for_another_device_with_a_kernel_that_stands_in(name):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", ["attention", "convolution", "RMS norm", "instance norm"])
-def test_a_rule_on_a_gpu(name):
+def test_gpu_kernels_have_rules(name):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         assert check(CASES[name], "cuda")
 
