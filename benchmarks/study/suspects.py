@@ -1,6 +1,7 @@
 """How well `track_examples` finds the examples whose true gradient norms are large."""
 
 from collections.abc import Callable
+from datetime import date, timedelta
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import transformers
 from scipy import stats
 from tables import Row, print_table
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from funclip import bridge
 from study import finetune
@@ -31,20 +33,33 @@ class Setup(NamedTuple):
 
 
 def language_model(has_lora: bool) -> Setup:
-    """The answers are of all lengths from 12 to 31 tokens."""
+    """It learns to rewrite dates. A spoiled answer is another row's, empty, American, or cut."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(GPT2, dtype=torch.float32)
     model = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True)) if has_lora else model
-    tokens = passages(GPT2, 32, 60)[0]
-    tokens = tokens[torch.randperm(len(tokens))[:COUNT]]
-    is_prompt = torch.arange(32) < torch.randint(1, 21, (COUNT, 1))
-    setup = _trained(Setup(model, tokens, tokens.masked_fill(is_prompt, IGNORED)), 1e-4, 10)
-    padded, cut, empty, junk = torch.randperm(COUNT)[:SPOILED].view(4, -1)
-    setup.inputs[padded, 2:] = END
-    setup.inputs[junk] = torch.randint(END, (len(junk), 32))
-    for rows in (padded, junk):
-        setup.labels[rows] = setup.inputs[rows]
-    setup.labels[cut, :-1], setup.labels[empty] = IGNORED, END
-    return setup
+    days = [date(2000, 1, 1) + timedelta(n) for n in torch.randperm(9000)[: 2 * COUNT].tolist()]
+    prompts, answers = [f"{x:%d %B %Y} is" for x in days], [f" {x:%Y-%m-%d}" for x in days]
+    shifted, empty, american, cut = torch.randperm(COUNT)[:SPOILED].view(4, -1).tolist()
+    for i in shifted:
+        answers[i] = f" {days[i - 1]:%Y-%m-%d}"
+    for i in empty:
+        answers[i] = ""
+    for i in american:
+        answers[i] = f" {days[i]:%Y-%d-%m}"
+    for i in cut:
+        answers[i] = answers[i][:-3]
+    inputs, labels = _tokenized(prompts, answers)
+    rate, steps = (3e-3, 100) if has_lora else (1e-4, 150)
+    _train(Setup(model, inputs[COUNT:], labels[COUNT:]), rate, steps)
+    return Setup(model, inputs[:COUNT], labels[:COUNT])
+
+
+def _tokenized(prompts: list[str], answers: list[str]) -> tuple[Tensor, Tensor]:
+    """The loss is on the answer and its end."""
+    tokenize = transformers.AutoTokenizer.from_pretrained(GPT2)
+    pairs = list(zip(tokenize(prompts)["input_ids"], tokenize(answers)["input_ids"], strict=True))
+    inputs = [torch.tensor([*prompt, *answer, END]) for prompt, answer in pairs]
+    labels = [torch.tensor([*[IGNORED] * len(prompt), *answer, END]) for prompt, answer in pairs]
+    return pad_sequence(inputs, True, END), pad_sequence(labels, True, IGNORED)
 
 
 def encoder() -> Setup:
@@ -52,7 +67,8 @@ def encoder() -> Setup:
     model = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=1)
     tokens, chapters = passages(MINILM, 16, 200)
     rows = torch.randperm(len(tokens))[:COUNT]
-    setup = _trained(Setup(model, tokens[rows], (1 + chapters[rows]) / 6), 1e-4, 30)
+    setup = Setup(model, tokens[rows], (1 + chapters[rows]) / 6)
+    _train(setup, 1e-4, 30)
     setup.labels[torch.randperm(COUNT)[:SPOILED]] *= torch.logspace(0.5, 2, SPOILED)
     return setup
 
@@ -60,23 +76,23 @@ def encoder() -> Setup:
 def convnet() -> Setup:
     """Some digits have another's label, and some have pixels that were not scaled."""
     model, (images, labels), _ = finetune.digits()
-    rows = torch.randperm(len(images))[:COUNT]
-    setup = _trained(Setup(model, images[rows], labels[rows]), 1e-4, 20, batch=32)
+    rows, others = torch.randperm(len(images)).tensor_split([COUNT])
+    _train(Setup(model, images[others], labels[others]), 3e-4, 80, batch=32)
+    setup = Setup(model, images[rows], labels[rows])
     mislabelled, unscaled = torch.randperm(COUNT)[:SPOILED].view(2, -1)
     setup.labels[mislabelled] = (setup.labels[mislabelled] + 1) % 10
     setup.inputs[unscaled] = 8 * (setup.inputs[unscaled] + 1)
     return setup
 
 
-def _trained(setup: Setup, rate: float, steps: int, batch: int = BATCH) -> Setup:
-    """A little, on clean data. It then stays as it is, so that the true norms are of one model."""
+def _train(setup: Setup, rate: float, steps: int, batch: int = BATCH) -> None:
+    """On clean data. It then stays as it is, so that the true norms are of one model."""
     optimizer = torch.optim.AdamW(setup.model.train().parameters(), rate, fused=True)
     for _ in range(steps):
-        setup.loss(torch.randint(COUNT, (batch,))).backward()
+        setup.loss(torch.randint(len(setup.inputs), (batch,))).backward()
         optimizer.step()
         optimizer.zero_grad()
     setup.model.eval()
-    return setup
 
 
 def _truth(setup: Setup) -> tuple[np.ndarray, np.ndarray]:
