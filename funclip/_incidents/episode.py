@@ -14,6 +14,7 @@ _LONG_CALM = 10
 _GRADUAL = 10  # steps, to the peak of the loss
 _HIGHER_RATE = 3  # times the recent learning rate
 _LOWER_RATE = "Try a lower learning rate."
+_HAS_STOPPED = "every step is skipped or lost, so training has stopped."
 _SKIP_BY_LOSS = "skip_loss_above=funclip.spike_limit(robust=True)"
 _SPREADS: dict[Spread | None, str] = {
     "few": "It came from a few examples.",
@@ -141,10 +142,9 @@ class Episode:
             action = f"{count} skipped for the loss."
         if self.kind == "stalled" and self.has_no_gradient:
             return ["there is no gradient.", loss]
+        stall = "training stood still." if self.is_back else _HAS_STOPPED
         return [
-            "every step is skipped or lost, so training has stopped."
-            if self.kind == "stalled"
-            else "",
+            stall if self.kind == "stalled" else "",
             "the gradient has all but vanished, and stays so." if self._has_vanished() else "",
             *([norm, action, loss] if self.kind in ("spike", "drift") else [loss, norm, action]),
             f"Updates grew {times(self.update_growth)}." if self.update_growth > 1 else "",

@@ -1,5 +1,6 @@
 """The panels of a run. A long run is thinned by keeping the extremes, so no spike is lost."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from funclip._incidents.layers import in_model_order
 from funclip._observe.recorded import Run, Steps, steps_in
 
 NO_MATPLOTLIB = 'Plots need matplotlib: "pip install matplotlib", or the [plot] extra of funclip.'
-_BAD = "#d62728"
+_BAD, _LONGEST_LABEL = "#d62728", 48
 _COLORS = "C0", "C2", "C4", "C5", "C9", "C6", "C8", "C7"  # red and orange mean something else
 _MARKERS = {
     "spike": "v",
@@ -122,13 +123,23 @@ def draw_layers(ax: Any, run: Run) -> None:
     peak = int(np.where(np.isfinite(by_layer), by_layer, 0).max(axis=1).argmax())
     stride = int(np.ceil(len(names) * 11 / (ax.bbox.height * 72 / ax.figure.dpi)))
     labelled = range(peak % stride, len(names), stride)
-    labels = [shorten(names[i]) for i in labelled]
+    labels = [shorten(name) for name in _told_apart(names)[labelled.start :: stride]]
     ax.set_yticks(labelled, labels, fontsize=8, parse_math=False, usetex=False)
     ax.set(xlabel="step", ylim=(len(names) - 0.5, -0.5))
     _mark(ax, run.incidents, _BAD)
 
 
-def shorten(name: str, most: int = 48) -> str:
+def _told_apart(names: list[str]) -> list[str]:
+    """Long names, as PEFT's are, lose the parts that all share, and so keep their layer numbers."""
+    if len(names) < 2 or max(map(len, names)) <= _LONGEST_LABEL:
+        return names
+    parts = [re.split(r"[./]", name) for name in names]
+    shared = set(parts[0]).intersection(*parts)
+    short = [".".join(x for x in own if x not in shared or x.isdigit()) for own in parts]
+    return short if all(short) and len(set(short)) == len(names) else names
+
+
+def shorten(name: str, most: int = _LONGEST_LABEL) -> str:
     text = name if name.isprintable() else repr(name)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
 

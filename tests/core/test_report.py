@@ -177,3 +177,19 @@ def test_the_installed_command_names_the_cause_of_a_failure(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].endswith('has no step with a "loss" or a "grad_norm".')
+
+
+def test_long_names_keep_their_layer_numbers_in_a_plot():
+    path = "base_model.model.transformer.h.{}.attn.c_attn.lora_{}.default.weight"
+    history = funclip.History()
+    history.record({"grad_norm": 1.0}, {path.format(n, x): 1.0 for n in range(2) for x in "AB"})
+    labels = [x.get_text() for x in funclip.plot_leaf_norms(history).get_yticklabels()]
+    assert labels == ["0.lora_A", "0.lora_B", "1.lora_A", "1.lora_B"]
+
+
+def test_a_stall_that_is_over_is_told_as_over():
+    history = funclip.History()
+    history.record({"grad_norm": np.repeat([1, np.nan], [50, 30]), "skipped": np.arange(80) >= 50})
+    assert "training has stopped" in str(*history.incidents())
+    history.record({"grad_norm": np.ones(50), "skipped": np.zeros(50)})
+    assert "training stood still" in str(*history.incidents())
