@@ -7,6 +7,7 @@ import torch
 from oracles import assert_close
 from peers import need
 from stacks import train_with_accelerate
+from suspects import language_model, passages, tokenizer
 from tensors import batch, holding, mlp
 
 import funclip
@@ -43,6 +44,81 @@ def test_accelerate_learns_of_an_overflow_as_from_the_bare_optimizer(fused):
     ours = run(bridge.stabilize)
     assert ours == run(lambda bare: bare)
     assert ours[0] == [False, not fused, False]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_accelerate_gives_the_loss_where_it_clipped(scaled):
+    def train(wrapped):
+        accelerator = need("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=2)
+        if scaled:  # Accelerate makes a scaler only for accelerators
+            accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
+            accelerator.state._mixed_precision = "fp16"
+        model, losses = mlp(), []
+        clipping = torch.optim.AdamW(model.parameters(), 0.01, eps=0.1)
+        clipping = bridge.stabilize(clipping, 0.5) if wrapped else clipping
+        optimizer = accelerator.prepare(clipping)
+        for step in range(8):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := model(batch(step)).square().sum())
+                if accelerator.sync_gradients and wrapped:
+                    accelerator.unscale_gradients()
+                    clipping.clip_grad_norm_(value=loss)
+                    losses.append(loss.item())
+                elif accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+        accelerator.state._reset_state(True)
+        return list(model.parameters()), losses, clipping
+
+    weights, losses, clipping = train(wrapped=True)
+    assert_close(weights, train(wrapped=False)[0], 1e-4, 1e-6)
+    assert clipping.history()["loss"].tolist() == losses
+
+
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_trl_and_peft(tmp_path, has_lora):
+    trl, peft = need("trl"), need("peft")
+    rows = need("datasets").Dataset.from_list(passages(range(3, 19)))
+
+    def train(max_grad_norm, callbacks):
+        settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+        settings |= {"optim": "sgd", "learning_rate": 0.5, "bf16": False, "use_cpu": True}
+        trainer = trl.SFTTrainer(
+            language_model(),
+            trl.SFTConfig(tmp_path, max_grad_norm=max_grad_norm, max_steps=4, **settings),
+            train_dataset=rows,
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(task_type="CAUSAL_LM") if has_lora else None,
+            callbacks=callbacks,
+        )
+        trainer.train()
+        trainer.accelerator.state._reset_state(True)
+        return [p for p in trainer.model.parameters() if p.requires_grad]
+
+    callback = need("funclip.bridge.huggingface").ClipCallback.stabilize(1e-3, track_examples=True)
+    assert_close(train(0, [callback]), train(1e-3, []), 1e-4, 1e-8)
+    assert callback.metrics()["clip_rate"] == 1
+
+
+@pytest.mark.parametrize("name", ["PPO", "A2C"])
+def test_stable_baselines3_through_a_save_and_a_load(tmp_path, name):
+    algorithm = getattr(need("stable_baselines3"), name)
+
+    def train(wrapped):
+        limit = torch.inf if wrapped else 0.5
+        agent = algorithm("MlpPolicy", "CartPole-v1", max_grad_norm=limit, n_steps=64, seed=0)
+        for _ in range(2):
+            policy = agent.policy
+            if wrapped:
+                policy.optimizer = bridge.stabilize(policy.optimizer, max_norm=0.5, model=policy)
+            agent.learn(128).save(tmp_path / "agent")
+            agent = algorithm.load(tmp_path / "agent", agent.env)
+        return list(agent.policy.parameters()), policy.optimizer
+
+    weights, optimizer = train(wrapped=True)
+    assert_close(weights, train(wrapped=False)[0], 1e-4, 1e-5)
+    assert optimizer.metrics()["clip_rate"] > 0.5
 
 
 def train_with_lightning(wrapped, scaled, directory):
