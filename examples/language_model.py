@@ -1,5 +1,6 @@
 """A small byte-level language model over the text of Python's own manual, in JAX and in torch."""
 
+import base64
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,6 +16,8 @@ Params = dict[str, Any]
 
 _TEXT = np.frombuffer("\n".join(topics.values()).encode("ascii", "ignore"), np.uint8)
 TRAIN, HELD_OUT = np.split(_TEXT.astype(np.int32), [len(_TEXT) * 9 // 10])
+# Bad data: the same text, which nobody has decoded from base64.
+UNDECODED = np.frombuffer(base64.b64encode(_TEXT.tobytes()), np.uint8).astype(np.int32)
 
 
 def batches(seed: int, size: int = 32, text: np.ndarray = TRAIN) -> Iterator[np.ndarray]:

@@ -1,26 +1,34 @@
-"""Train one small language model twice: through optax, and through the torch bridge."""
+"""Train a small language model on data with a bad shard, in optax and in torch, and report."""
 
 import argparse
 import logging
-from collections.abc import Iterator, Mapping
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 import torch
-from language_model import batches, initial_params, jax_loss, torch_loss
-from tqdm import tqdm
+from language_model import UNDECODED, batches, initial_params, jax_loss, torch_loss
+from tqdm import trange
 
 import funclip
 from funclip import bridge
 
-LEARNING_RATE = 3e-3
-SPIKE = 200  # the step on which the torch run gets a bad gradient, to show the warning
-Steps = Iterator[tuple[Any, Mapping[str, Any]]]  # each step's loss and metrics
+LEARNING_RATE, STEPS, BAD_SHARD = 3e-3, 300, range(200, 210)
 
 
-def train_with_optax() -> Steps:
-    optimizer = funclip.stabilize(optax.adam(LEARNING_RATE))
+def data(name: str) -> Iterator[np.ndarray]:
+    good, bad = batches(seed=0), batches(seed=0, text=UNDECODED)
+    for step in trange(1, STEPS + 1, desc=name, leave=False, mininterval=1):
+        yield next(bad if step in BAD_SHARD else good)
+
+
+def train_with_optax() -> funclip.History:
+    optimizer = funclip.stabilize(optax.adam(LEARNING_RATE), track_leaves=True)
 
     @jax.jit
     def step(params: Any, state: Any, windows: Any) -> Any:
@@ -28,42 +36,42 @@ def train_with_optax() -> Steps:
         updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
 
-    params = initial_params(seed=0)
+    params, history = initial_params(seed=0), funclip.History()
     state = optimizer.init(params)
-    for windows in batches(seed=0):
+    for windows in data("optax"):
         params, state, loss = step(params, state, windows)
-        yield loss, funclip.metrics(state)
+        history.record(funclip.metrics(state) | {"loss": loss}, funclip.leaf_norms(state, params))
+    return history
 
 
-def train_with_torch() -> Steps:
+def train_with_torch(record: Path) -> None:
     params = jax.tree.map(lambda x: torch.tensor(x, requires_grad=True), initial_params(seed=0))
     leaves = jax.tree.leaves_with_path(params)
     named = [(jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in leaves]
-    optimizer = bridge.stabilize(torch.optim.Adam(named, LEARNING_RATE))
-    for step, windows in enumerate(batches(seed=0), 1):
+    optimizer = bridge.stabilize(torch.optim.Adam(named, LEARNING_RATE), record=record)
+    for windows in data("torch"):
         optimizer.zero_grad()
         loss = torch_loss(params, torch.from_numpy(windows))
         loss.backward()
-        if step == SPIKE:
-            named[0][1].grad *= 1000
         optimizer.step(value=loss)
-        yield loss.detach(), optimizer.metrics()
-
-
-def report(name: str, training: Steps, steps: int) -> None:
-    for step in tqdm(range(1, steps + 1), desc=name, leave=False, mininterval=1):
-        loss, metrics = next(training)
-        if step == 1 or step % max(1, steps // 4) == 0:
-            tqdm.write(
-                f"{name}  step {step:4}  loss {loss:.3f}  norm {metrics['grad_norm']:.3f}"
-                f"  clip rate {metrics['clip_rate']:.0%}"
-            )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=300)
-    steps = parser.parse_args().steps
-    report("optax", train_with_optax(), steps)
+    parser.add_argument("--output", type=Path, default="quickstart-run", help="a folder")
+    folder = parser.parse_args().output
+    folder.mkdir(parents=True, exist_ok=True)
     logging.basicConfig(format="\r%(message)s")  # over the progress bar
-    report("torch", train_with_torch(), steps)
+
+    print("In optax, you ask the history:", flush=True)
+    history = train_with_optax()
+    history.incidents(warn=True)
+    history.save(folder / "optax.npz")
+
+    print("\nIn torch, the warning comes by itself:", flush=True)
+    train_with_torch(folder / "torch")
+
+    command = "funclip", "report", str(folder / "torch"), "--html", str(folder / "report.html")
+    print("\n$", *command, flush=True)
+    subprocess.run([sys.executable, "-m", *command], check=True)
+    print(f"\nOpen {folder / 'report.html'} for the plots.")
