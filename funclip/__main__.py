@@ -1,6 +1,7 @@
 """The command `funclip`."""
 
 import argparse
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -36,7 +37,10 @@ def main(arguments: list[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"funclip: {error}")
     text, encoding = report.as_text(runs, shutil.get_terminal_size().columns), sys.stdout.encoding
-    print(text.encode(encoding, "replace").decode(encoding))
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `| head`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _load(path: str) -> Run:

@@ -22,6 +22,7 @@ _RECENT = 300  # readings, in which a fourth incident takes in those that follow
 _SETTLED = 200  # readings without a new peak
 # In steps.
 _STALLED_SKIPS = 25  # more than a loss scaler needs to find its scale
+_STALLED_SKIPS_FOR_LOSS = 100  # more than a robust spike_limit skips of a bad shard
 _STALLED_ZEROS, _STALLED_ZEROS_IF_IDLE, _COLLAPSED = 50, 1000, 50
 _SLOWED, _CROWDED, _SLOWED_SCALE = 100, 10, 0.1
 _REPEATED = 100
@@ -147,9 +148,9 @@ class Detector:
         """What this reading makes of an episode, if it is enough to make one."""
         past = self._memory.past
         zeros = _STALLED_ZEROS_IF_IDLE if past.may_be_idle() else _STALLED_ZEROS
-        if self._has_lasted("skips", _STALLED_SKIPS, readings=2) or self._has_lasted(
-            "zeros", zeros
-        ):
+        is_a_bad_shard = now.skipped_for_loss and not (now.has_bad_loss or now.has_bad_norm)
+        skips = _STALLED_SKIPS_FOR_LOSS if is_a_bad_shard else _STALLED_SKIPS
+        if self._has_lasted("skips", skips, readings=2) or self._has_lasted("zeros", zeros):
             return "stalled"
         if now.has_bad_loss or (now.has_bad_norm and not now.may_overflow):
             return "nonfinite"

@@ -69,8 +69,9 @@ class Episode:
         self.has_no_gradient = now.grad_norm == 0 and not now.skipped
         self.spoils_buffers |= now.has_bad_norm and now.skipped and not now.keeps_buffers
         self.has_crept_up |= signs.loss_has_crept_up and self.kind is None
-        if self.hurt == 1 and now.learning_rate > _HIGHER_RATE * self.usual_rate > 0:
-            self.rate_growth = now.learning_rate / self.usual_rate
+        may_be_the_cause = self.hurt == 1 or self.rate_growth > 1
+        if may_be_the_cause and now.learning_rate > _HIGHER_RATE * self.usual_rate > 0:
+            self.rate_growth = max(self.rate_growth, now.learning_rate / self.usual_rate)
         if signs.update_is_long:
             self.update_growth = max(self.update_growth, now.update_ratio / longest_update)
         if now.has_norm and (self.norm_step is None or self._is_worse_norm(now.grad_norm)):
@@ -168,7 +169,7 @@ class Episode:
         if self.kind == "stalled" and self.has_no_gradient and not self.loss_rose:
             return "Check that backward runs, and reaches these parameters."
         if self.spread == "few":
-            return "Look at those in suspects(), and mend or drop that data."
+            return "Look at the suspects, and mend or drop that data."
         if self.skips_for_loss:
             return "Look at the data of those steps. If it is good, raise skip_loss_above."
         if self._has_vanished():

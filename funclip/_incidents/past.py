@@ -149,7 +149,8 @@ class Past:
         self.steps += stride
         if not math.isnan(norm := now.log_norm):
             self.norms.add(norm, is_ordinary)
-        if now.loss is not None and math.isfinite(now.loss):
+        # A loss that was skipped is that of bad data, and says nothing of where the run stands.
+        if now.loss is not None and math.isfinite(now.loss) and not now.skipped_for_loss:
             self.losses.add(now.loss, is_ordinary)
         if 0 < now.update_ratio < math.inf:
             self.update_ratios.add(now.update_ratio, is_ordinary)

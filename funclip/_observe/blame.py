@@ -137,6 +137,11 @@ def streak_error(streak: int, state: Any, detail: str, nan_weights: list[str]) -
     """For a guard's state or the bridge's."""
     losses, norm = getattr(state, "loss_state", None), np.max(state.clip_state.grad_norm)
     loss = "" if losses is None else f", and the last loss {np.max(losses.judged_loss):.4g}"
+    if losses is not None and np.any(losses.loss_threshold < losses.judged_loss):
+        detail = (
+            "That is above skip_loss_above. If the data is bad for so long, drop it, or raise "
+            "max_consecutive_skips."
+        )
     if nan_weights:
         detail += f" {_nan_weights(nan_weights)}"
     return RuntimeError(

@@ -79,11 +79,12 @@ def _sparklines(run: Run, width: int) -> Iterator[str]:
     """Each bar is the largest of its steps, on a log scale if all are positive."""
     for steps in steps_in(run.rows):
         norms = np.maximum(steps.get("grad_norm"), np.nan_to_num(steps.get("grad_norm_max")))
-        for key, values in (("loss", steps.get("loss")), ("grad_norm", norms)):
+        for key in ("loss", "grad_norm", "learning_rate"):
+            values = norms if key == "grad_norm" else steps.get(key)
             if steps.run or key not in steps.columns or not np.isfinite(values).any():
                 continue
             values = values[~np.ma.getmaskarray(steps.columns[key])]
-            chunks = np.array_split(values, min(len(values), max(10, width - 40)))
+            chunks = np.array_split(values, min(len(values), max(10, width - 46)))
             peaks = np.array([chunk.max() for chunk in chunks])
             finite = values[np.isfinite(values)]
             low, high = np.min(peaks, where=np.isfinite(peaks), initial=finite.max()), finite.max()
@@ -92,7 +93,8 @@ def _sparklines(run: Run, width: int) -> Iterator[str]:
             bars = (
                 _BARS[i] if np.isfinite(x) else "!" for i, x in zip(heights, peaks, strict=True)
             )
-            yield f"  {_printable(steps.prefix + key):<11} {''.join(bars)}  {low:.3g} to {high:.3g}"
+            label = _printable(steps.prefix + key)
+            yield f"  {label:<13} {''.join(bars)}  peaks of {low:.3g} to {high:.3g}"
 
 
 def _tag(name: str, text: str) -> str:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from funclip._incidents.incident import Incident
 from funclip._incidents.layers import grown, in_model_order, times
 from funclip._observe.recorded import Run, Steps, steps_in
 
@@ -50,7 +51,12 @@ def _sentences(steps: Steps) -> Iterator[str]:
 
 
 def _incidents(run: Run) -> Section:
-    lines = [str(incident).removeprefix("funclip: ") for incident in run.incidents]
+    def line(incident: Incident) -> str:
+        lasts_to_the_end = incident.step + incident.length > run.rows.steps.max()
+        ending = " It was not over by the last step." if lasts_to_the_end else ""
+        return str(incident).removeprefix("funclip: ") + ending
+
+    lines = list(map(line, run.incidents))
     if (more := len(lines) - _MOST_INCIDENTS) > 0:
         half = _MOST_INCIDENTS // 2
         lines[half:-half] = [f"{more:,} more are in history.incidents()."]
@@ -62,7 +68,9 @@ def _suspects(run: Run) -> Section | None:
     for x in run.suspects:
         index = "unknown" if x.index is None else str(x.index)
         table.append([index, x.size, *map(str, (x.step, x.rank, x.micro_batch, x.row))])
-    note = "The examples with the largest gradients, by an estimate."
+    note = "The examples with the largest gradients, by an estimate. Sound ones can be large too."
+    if any(x.index is None for x in run.suspects):
+        note += ' For rows that are unknown, see "Find the data" in the manual.'
     return Section("Suspects", [note], table) if run.suspects else None
 
 

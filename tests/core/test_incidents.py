@@ -251,7 +251,9 @@ def test_a_start_that_is_already_wrong():
     assert [x.kind for x in recorded(5e7 * noise(), loss=learning()).incidents()] == ["throttled"]
 
 
-@pytest.mark.parametrize(("count", "kind"), [(20, "loss_rise"), (40, "stalled")])
+@pytest.mark.parametrize(
+    ("count", "kind"), [(20, "loss_rise"), (70, "loss_rise"), (100, "stalled")]
+)
 def test_steps_that_are_skipped_for_their_loss_say_so(count, kind):
     tx = funclip.stabilize(optax.adam(0.1), skip_loss_above=5.0)
 
@@ -264,6 +266,22 @@ def test_steps_that_are_skipped_for_their_loss_say_so(count, kind):
     (incident,) = history.incidents()
     assert (incident.step, incident.kind, incident.loss) == (200, kind, 9)
     assert f"{count} steps were skipped for the loss" in str(incident)
+    assert incident.length == count
+
+
+def test_a_rate_that_goes_on_growing_is_told_in_full():
+    steps, history = np.arange(1, 401), funclip.History()
+    rates = 1e-3 * 1000 ** np.clip((steps - 300) / 50, 0, 1)
+    history.record({"grad_norm": 1 + 0 * rates, "loss": 2 + 100 * rates, "learning_rate": rates})
+    (incident,) = history.incidents()
+    assert "learning rate had grown 1,000x" in incident.account
+
+
+def test_too_many_skips_for_the_loss_name_that_option():
+    tx = funclip.stabilize(optax.adam(0.1), skip_loss_above=5.0)
+    _, state = tx.update(jnp.ones(1), tx.init(jnp.ones(1)), value=9.0)
+    with pytest.raises(RuntimeError, match=r"loss 9\. That is above skip_loss_above"):
+        funclip.check_skips(state, 1)
 
 
 @pytest.mark.parametrize("first", [1, 100])

@@ -193,3 +193,23 @@ def test_a_stall_that_is_over_is_told_as_over():
     assert "training has stopped" in str(*history.incidents())
     history.record({"grad_norm": np.ones(50), "skipped": np.zeros(50)})
     assert "training stood still" in str(*history.incidents())
+
+
+def test_the_command_shows_the_rate_and_says_if_the_run_never_came_back(tmp_path, capsys):
+    for steps, is_over in [(110, False), (200, True)]:
+        losses, history = np.repeat([2.0, 9.0, 2.0], [100, 10, 90])[:steps], funclip.History()
+        history.record({"loss": losses, "grad_norm": 0 * losses + 1, "learning_rate": losses / 9})
+        history.save(tmp_path / "run")
+        main(["report", str(tmp_path / "run")])
+        text = " ".join(capsys.readouterr().out.split())
+        assert ("not over by the last step" not in text) == is_over
+        assert re.search(r"learning_rate \S+ peaks of 0.222 to 1 ", text)
+
+
+def test_the_command_may_be_piped_into_one_that_stops_reading(tmp_path):
+    (history := funclip.History()).record({"grad_norm": np.ones(9)})
+    history.save(tmp_path / "run")
+    command = sys.executable, "-m", "funclip", "report", tmp_path / "run"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
