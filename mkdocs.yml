@@ -26,9 +26,11 @@ plugins:
 
 nav:
   - Home: README.md
-  - Start: [docs/concepts.md, docs/choosing.md, docs/debugging.md, docs/moving.md]
-  - JAX: [docs/optax.md, docs/large-models.md, docs/per-example.md]
-  - torch: [docs/torch.md, docs/wrapper.md]
-  - Both: [docs/mixed-precision.md, docs/sharding.md, docs/trainers.md]
-  - Reference: [docs/api.md, docs/checkpoints.md, docs/benchmarks.md, docs/accelerators.md, CHANGELOG.md]
+  - docs/start.md
+  - docs/debugging.md
+  - docs/choosing.md
+  - My stack: [docs/optax.md, docs/torch.md, docs/trainers.md, docs/mixed-precision.md]
+  - Scale out: [docs/sharding.md, docs/large-models.md, docs/accelerators.md]
+  - docs/per-example.md
+  - Reference: [docs/api.md, docs/metrics.md, docs/checkpoints.md, docs/benchmarks.md, CHANGELOG.md]
   - docs/contributing.md

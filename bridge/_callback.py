@@ -80,7 +80,15 @@ class Callback:
         float64: bool = False,
         **options: Any,
     ) -> Self:
-        """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments."""
+        """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments.
+
+        Notes:
+            - A step is skipped by dropping its gradients, and the trainer's schedule still moves
+              on.
+            - DeepSpeed, FSDP1, XLA devices and any engine that leaves no `.grad` are refused. For
+              `param_to_pgs`, a pipeline, LBFGS or a sharpness-aware optimizer, give the trainer a
+              wrapped optimizer instead, and turn its own clipping off.
+        """
         clipper = stabilizing_clipper(max_norm, layer_axes, track_leaves, float64)
         return cls(clipper, skip_nonfinite=True, **options)
 

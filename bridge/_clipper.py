@@ -31,6 +31,21 @@ class Clipper:
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
         restart_on_mismatch: load the state of another clipper, and start anew what doesn't fit.
 
+    Notes:
+        - On the fast path a None gradient has norm zero. `.grad` stays the same tensor, but
+          gradients that share memory and need different changes are each given their own.
+        - Any other transformation, a chain included, runs whole in XLA on a dict of the gradients
+          by name, or a list if they have none. None gradients enter as zeros and stay None; sparse,
+          expanded and sharded ones are refused. The norm returned is the 2-norm.
+        - Ranks compare their settings at the first call, and all raise if they differ in the order,
+          the clipper or skipping. Per-leaf clippers and `track_leaves` need the same parameters in
+          the same order on all ranks of a group. With `param_to_pgs` or a pipeline, all ranks must
+          make such a clipper together. If you replace a shard that `param_to_pgs` lists, add the
+          new one to that dict.
+        - A negative or NaN limit from a schedule is a ValueError where the host waits. Elsewhere it
+          zeroes the gradients, or the wrapper skips the step, and `clip_threshold` is NaN. A
+          schedule is compiled once, so it won't see a variable that changes later.
+
     Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> clipper = bridge.Clipper(model, funclip.clip_by_global_norm(1.0))

@@ -47,6 +47,24 @@ def clip_grad_norm_(
     Returns:
         The norm before clipping: a plain scalar tensor on the first gradient's device.
 
+    Notes:
+        - Unlike torch 2.13, order 0 counts values and not tensors, and a NaN or inf shows under
+          every order. Empty and `meta` gradients are passed over, and sparse and expanded ones are
+          clipped. An infinite limit leaves even non-finite gradients untouched.
+        - A parameter listed twice counts once, and gradients that share memory are each clipped as
+          if alone. A negative or NaN limit, a spent iterator, and gradients in place of parameters
+          are a ValueError.
+        - It works inside `torch.compile(fullgraph=True)`, `make_fx` and `torch.func`; with DTensors
+          or process groups it is a graph break. If all gradients are `meta` or fake, so is the
+          norm. Your own JAX settings, such as a mesh or `debug_nans`, don't reach it.
+        - Across ranks, the collectives follow the parameters and `param_to_pgs`, and not the
+          gradients: a small gather for each group and for the pipeline, one more for each mesh
+          dimension, and under a scaler one more for each group. Every rank must list the parameters
+          that have several groups, and those groups, in the same order.
+        - `Partial` gradients are added up in one more all-reduce, on a copy. Copies that disagree,
+          through a NaN or a None on one rank, count as the largest. An error for a non-finite norm
+          names the leaves of the rank that raises it.
+
     Examples:
         >>> weight = torch.zeros(2, requires_grad=True)
         >>> weight.grad = torch.tensor([3.0, 4.0])
@@ -83,6 +101,9 @@ def get_total_norm(
     The arguments are those of `clip_grad_norm_`. The keys of `param_to_pgs` may be the tensors, or
     the parameters whose gradients they are. `foreach` has nothing to choose here. The result has
     the `dtype`, if one is given, and float64 also makes it that accurate.
+
+    Notes:
+        - It sees only the tensors that it is given, so all ranks must give it the same DTensors.
     """
     tensors = as_list("tensors", tensors, stacklevel=2)
     if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):

@@ -36,6 +36,10 @@ def monitor_embeddings(model: nn.Module, *, every: int | None = None) -> Monitor
 
     It is turned on as `funclip.EmbeddingMonitor` is. When off, no hook is attached.
 
+    Notes:
+        - For `nn.Embedding`, a bag is all that lies under one index of the first axis.
+          `padding_idx` counts as a row. Under torchrec, each rank logs the tables that it holds.
+
     Examples:
         >>> model = torch.nn.Embedding(10, 4)
         >>> with bridge.monitor_embeddings(model):

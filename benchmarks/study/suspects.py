@@ -145,4 +145,4 @@ def trial() -> None:
         "MiniLM, regression": encoder,
         "ResNet-18, digits": convnet,
     }
-    print_table([_row(name, make) for name, make in setups.items()])
+    print_table(_row(name, make) for name, make in setups.items())

@@ -96,6 +96,40 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         record: a folder to keep those in too, for `History.load` and `funclip report`.
         track_examples: estimate each example's gradient, for `suspects()`. It needs the `model`.
 
+    Notes:
+        - It shares the inner optimizer's groups, state and attributes. A group can't be added if
+          the transformation keeps a history for each parameter.
+        - A list is one optimizer to schedulers, scalers and checkpoints, with their groups in
+          order. A closure is then called once, and a scheduler that cycles the momentum reaches
+          Adam's first beta too. No parameter may be in two of them, and LBFGS is refused.
+        - Under LBFGS or a sharpness-aware optimizer, one bad pass skips the step: the weights and
+          the state are put back from a copy. To learn whether it needs that, an optimizer that
+          isn't torch's own is copied to the host for its first step with a closure. If the inner
+          `step` never mentions its closure, the wrapper calls it first.
+        - Refused, since gradients would go unclipped or be clipped twice: an inner `step` that
+          replaces the gradients, or hands its closure to code that never calls it; another method
+          that steps, such as `second_step`; Opacus's `DPOptimizer` inside, and not around;
+          DeepSpeed's ZeRO; a trainer that clips too; a `guard` as the transformation; a tensor
+          limit that changes; and parameters that step in the backward pass, unless `clip_by_group`
+          sets them aside.
+        - With `model`, a value of a buffer that stops being finite gets back the one that it had at
+          the step before. -inf, which masks use, stays unless the name begins with `running_`.
+          Buffers outside the `state_dict` are left alone. This keeps one copy of the floating-point
+          buffers.
+        - For `skip_loss_above` every rank must step, and waits for the mean over the default group.
+          Pipeline stages that have no loss pass none.
+        - Histories for each parameter are saved by name, if the optimizer has names, and else by
+          position. A bare optimizer's checkpoint leaves the history as it is, so delete the key
+          "funclip" to drop one. Pickle stores the transformation's code, and can't store process
+          groups: use `state_dict` on disk.
+        - Rank 0 writes the `record` every 50 steps, at each incident and checkpoint, and at exit.
+          If the disk is full it warns once, and goes on. After a resume later steps give way, and a
+          new run moves the old record to `earlier-1`.
+        - It has every public method of torchrec 1.8's wrapper. Unlike that one it clips after a
+          closure and returns its loss, clips shards by value, passes on `add_param_group`, passes
+          over `meta` parameters, reports a norm of 0 where there is no gradient, and refuses
+          `max_gradient` without `clipping`.
+
     Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> optimizer = bridge.GradientClippingOptimizer(
@@ -200,6 +234,10 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
 
         If the gradients then stay as they are, `step` doesn't clip them again. The step is judged
         now, so give the loss here, as `value`.
+
+        Notes:
+            - To see that they have stayed so costs two more reads of the gradients, and a wait on a
+              GPU.
         """
         result = self._engine.clip(loss=as_loss(value))
         self._last_norm, self._loss_scale = result.norm, None
@@ -230,13 +268,22 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         """The run's worst examples, worst first, whether or not their steps were hurt.
 
         It needs `track_examples=True`. At most 100 are kept. Any rank may ask by itself.
+
+        Notes:
+            - A `ratio` is the norm of the example's gradient for a bias at each normalization
+              layer, over a usual example's. An example that is not finite comes first.
+            - Each backward pass is taken to be of a mean over its own micro-batch: over the tokens
+              that have a label, or over the examples. A loss that pools tokens by attention makes
+              short texts look larger than they are.
+            - Ranks tell each other of their suspects through the process group's store.
         """
         return self._engine.suspects(top)
 
     def batches(self) -> dict[int, list[Any]]:
         """By step, this rank's inputs where each of the last four incidents had its worst example.
 
-        Each micro-batch is the `(args, kwargs)` of a call of the model.
+        Each micro-batch is the `(args, kwargs)` of a call of the model. They are kept in memory
+        only, and not if a step's exceed 64 MB.
         """
         return self._engine.batches()
 

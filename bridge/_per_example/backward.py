@@ -69,6 +69,18 @@ def clipped_backward(
         mask: False for examples that are padding. The mean is over the others.
         scaler: the gradients are then at its scale, as after `scaler.scale(loss).backward()`.
 
+    Notes:
+        - Hooks on parameters run once, on the clipped sum. A frozen part ahead of all that trains
+          is taken as data, since mixing shows only in the backward pass.
+        - Also refused: a hook on an activation that isn't linear, or writes in place; a hidden
+          kernel that overwrites what it saved, as Liger's do, or lies in a checkpoint; a function
+          that calls `backward`, as Reformer's does; `DataParallel`, DDP's `static_graph`, and
+          Opacus's wrapped module.
+        - Given the DDP module, a refusal on one rank raises on all, and clears `.grad`. Under
+          `no_sync` only that rank raises.
+        - If an operator that runs once for each example has itself read a NaN, the step is skipped.
+        - Each call waits for the device, to read the norms, and so does indexing that moves rows.
+
     Examples:
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> losses = model(torch.tensor([[3.0, 4.0], [0.0, 0.2]]))[:, 0]

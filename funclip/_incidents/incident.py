@@ -37,6 +37,16 @@ class Incident:
         advice: the next thing to try, if the evidence points to one.
         examples: under `track_examples`, up to five with the largest gradients, worst first.
         spread: whether the norm came from a "few" examples or from "all", where that shows.
+
+    Notes:
+        - It is logged again if it gets far worse, or has lasted four times as long. Throttles and
+          layers without a gradient are told once. Incidents that keep coming are joined into one.
+        - For a spike or a rise, `layers` are those that grew most. For a NaN they are those that
+          have one, last first, since a NaN spreads backwards. JAX sorts a dict's keys, so there
+          only numbered layers have an order. With `param_to_pgs`, layers are named only under
+          `track_leaves=True`.
+        - Without a loss, a run whose first norms are below 0.003 is taken for a policy's. Under a
+          loss scaler, and in a trainer's log, a non-finite norm counts only as a stall.
     """
 
     step: int

@@ -56,6 +56,10 @@ def embedding_input_stats(
         A named tuple. `warp_per_row` covers the rows hit at most 32 times, `cta_per_row_single`
         those hit 33 to 1024 times, and `cta_per_row_multi` the rest. `str` gives FBGEMM's line.
 
+    Notes:
+        - A mean over no rows is -1. The input is never changed, and memory follows the batch. Keep
+          64-bit ids in NumPy or torch: with x64 off, JAX cuts them to 32 bits.
+
     Examples:
         >>> stats = funclip.embedding_input_stats([7, 7, 7], [0, 2, 3], feature_table_map=[0, 1])
         >>> stats.num_unique_indices, stats.warp_per_row
@@ -102,6 +106,10 @@ class EmbeddingMonitor:
         feature_table_map: as for `embedding_input_stats`.
         name: leads each line.
         every: log this often, whatever the variables say. 0 is off.
+
+    Notes:
+        - It logs a malformed batch, and doesn't raise. When on inside `jit`, it copies the indices
+          to the host on every call.
     """
 
     def __init__(

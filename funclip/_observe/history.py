@@ -28,6 +28,13 @@ class History:
     `history["loss"]` is a column, and `history[-1]` a row. A slice or a mask of the rows is a
     History too, and `pandas.DataFrame(history)` has them all.
 
+    Notes:
+        - `record` takes `funclip.metrics`, a torch wrapper's `metrics()`, or a row of a Trainer's
+          `log_history`. It leaves the values of at most 256 calls on the device.
+        - A torch run's record has each step's loss, norm, limit, factor and learning rate, in 36
+          bytes. At 4 million steps the older half goes. It has the layers' norms of at most 4,096
+          steps: a thousand spread over the run, and those around the last 150 incidents.
+
     Examples:
         >>> history = funclip.History()
         >>> history.record({"grad_norm": torch.tensor(5.0)})

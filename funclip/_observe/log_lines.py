@@ -23,6 +23,10 @@ def log_grad_norm(opt_state: PyTree, *, every: int | None = None) -> None:
     Args:
         opt_state: the state of an optimizer with a clipper in it.
         every: log each step whose number is a multiple of this. 0 is off, whatever the variable.
+
+    Notes:
+        - Without `shard_specs` the whole norm counts as replicated. With several processes, each
+          logs outside `jit`, and process 0 alone inside it.
     """
     if not (every := log_interval("every", every)):
         return

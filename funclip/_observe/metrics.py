@@ -43,7 +43,7 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
 
     Under `guard` there are also `stepped` (on this call), `skipped`, `skipped_total`,
     `skipped_streak` and `loss_scale`, and a key for each reason to skip: `skipped_nonfinite`,
-    `skipped_spike` and `skipped_bad_limit`. Its options add more; see the manual. `stabilize` adds
+    `skipped_spike` and `skipped_bad_limit`. The manual's "Metrics" has all. `stabilize` adds
     `usual_norm`, the median of the last 32 norms before clipping.
 
     Examples:

@@ -63,6 +63,30 @@ def clipped_grad(
         reduction: the "mean" or the "sum" of the clipped gradients.
         microbatch_size: work on at most this many examples at a time, to save memory.
 
+    Notes:
+        - `key` gives each example a random key, which `loss_fn` gets as `key=`. `mask` is False for
+          padding, and the mean is over the others. `opt_state` is that of a `guard` with loss
+          scaling; don't call `scale_loss` then. Other arguments are not batched, and a new Python
+          value among them compiles the call again.
+        - A leaf that is no floating-point array gets None, so an equinox model can be passed whole.
+          Split an nnx model that has statistics or random streams with `nnx.split(model, nnx.Param,
+          ...)`, pass the rest as a further argument, and give dropout `rngs=nnx.Rngs(key)`.
+        - Under `jit`, shard the batch and the weights as you like. Under `shard_map`, keep the
+          weights replicated. With `check_vma=False` or under `pmap`, `grads` is of this device's
+          examples: give each device its own key, and average the results. "auto" and a masked mean
+          are refused there.
+        - Factors are found in matrix products, einsums, lookups and slices, with tied and reused
+          weights, through reshapes, transposes, casts and scalar factors, inside `jit`,
+          `checkpoint` and `scan`. Any other leaf holds a gradient for each example, as do
+          convolutions, casts down to float16, and weights that the loss penalizes. `dense_leaves`
+          on the result lists them.
+        - All layers' factors are held until the norms are known, which undoes part of what
+          `checkpoint` saves. An example whose norm they can't give accurately is made dense by
+          itself. Products run at full float32 precision, which is slower than the default on a GPU
+          or TPU.
+        - A negative limit is an error; one that is traced makes `grads` NaN. fp8 layers are
+          refused, and JAX may refuse a reverse-mode derivative of the result.
+
     Examples:
         >>> grad_fn = funclip.clipped_grad(lambda w, x: w @ x, 1.0)
         >>> grads, report = grad_fn(jnp.zeros(2), jnp.array([[3.0, 4.0], [0.0, 0.2]]))

@@ -30,6 +30,13 @@ def global_norm(
         shard_specs: under `shard_map` or `pmap`, the tree's PartitionSpecs, or a prefix of them.
         float64: accumulate in float64. Otherwise the norm is float32, unless a leaf is wider.
 
+    Notes:
+        - It is within 1e-6 of float64 whenever it fits its own dtype, even if the squares don't.
+          For orders between -1 and 1 the error grows as 1/|p|. XLA reads float32 and bfloat16
+          values below 1.2e-38 as zero.
+        - Order 0 counts the values that aren't zero. One NaN or inf shows in a norm of any order.
+        - It is differentiable to second order, and its derivative at zero is zero.
+
     Examples:
         >>> float(funclip.global_norm({"w": jnp.array([3.0]), "b": jnp.array([4.0])}))
         5.0

@@ -29,6 +29,10 @@ def autoclip(
         percentile: from 0 to 100, linearly interpolated.
         window: from 1 to 100,000; None means 1,000. The rest are as for `clip_by_global_norm`.
 
+    Notes:
+        - A step whose norm is NaN, inf or zero enters no history. That holds for `zclip` and
+          `adagc` too, where it doesn't count toward warm-up.
+
     Examples:
         >>> clipper = funclip.autoclip()
         >>> _, state = clipper.update(4.0, clipper.init(0.0))
@@ -74,6 +78,10 @@ def zclip(
 
     After 25 spikes in a row the warm-up starts again. `max_norm=None` removes the cap. The other
     arguments are as for `clip_by_global_norm`.
+
+    Notes:
+        - The paper has no new warm-up. There a constant warm-up, or a large lasting rise, shrinks
+          the variance to zero, and the limit never follows.
     """
     cap = jnp.inf if max_norm is None else max_norm
     _check_average(decay, warmup_steps, cap)
@@ -110,6 +118,10 @@ def adagc(
 
     Each leaf counts its own warm-up, over the steps on which it has a gradient. The other arguments
     are as for `clip_by_global_norm`.
+
+    Notes:
+        - So a LoRA matrix or an idle expert gets its warm-up when it wakes. Public versions differ
+          on whether warm-up keeps the norm from before or after the global clip.
     """
     _check_average(decay, warmup_steps, max_norm)
     check_number("ratio", ratio, "finite and above 1, or no limit grows", lambda x: 1 < x < jnp.inf)

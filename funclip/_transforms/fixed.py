@@ -44,6 +44,21 @@ def clip_by_global_norm(
         track_leaves: also keep each leaf's norm.
         float64: accumulate in float64.
 
+    Notes:
+        - A rule gets a scalar, and any extra arguments of `update`. A step with a non-finite norm
+          moves neither a rule nor a schedule.
+        - A negative or NaN limit is a ValueError. One that is known only inside `jit` can't raise:
+          the updates are then zero, and `clip_threshold` is NaN.
+        - Under `optax.inject_hyperparams`, give an order as text, and list a rule in `static_args`.
+        - Entries of `layer_axes` are matched by name, so a dict can describe an equinox or nnx
+          model. Leaves that it doesn't name are not stacked. Where the parameters have a list or
+          tuple themselves, a tuple gives one entry for each item. The layer axis may be sharded.
+        - Leaves keep their dtype, and come back bit for bit when nothing is clipped. None, float0
+          and empty leaves pass through, as do the scales of flax's fp8 layers. Integer leaves are
+          refused. So is a tree that doesn't fit a state with entries for each leaf.
+        - A healthy step passes `jax_debug_nans` and `jax_debug_infs`. Under the second, an infinite
+          limit is reported as the largest float.
+
     Examples:
         >>> clipper = funclip.clip_by_global_norm(1.0)
         >>> grads = jnp.array([3.0, 4.0])
@@ -96,6 +111,9 @@ def clip_by_value(
 
     `norm_type` is the order of the norm that is kept, and that a rule is given. The other
     arguments are those of `clip_by_global_norm`.
+
+    Notes:
+        - An inf is clamped, and then shows in the norm alone. Complex leaves are refused.
 
     Examples:
         >>> clipper = funclip.clip_by_value(3.5)

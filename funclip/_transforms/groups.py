@@ -52,6 +52,12 @@ def clip_by_group(
         layer_axes: with `shard_specs`, for the clippers that have none of their own. All leaves
             are tracked, or summed in float64, if any clipper asks for it.
 
+    Notes:
+        - To measure a group without clipping it, give it `clip_by_global_norm(float("inf"))`.
+        - In torch, labels go by the parameters' names. A key may be a name or its start, and a
+          function may take one name or a dict of all. Prefixes such as DDP's `module.` are left
+          out.
+
     Examples:
         >>> clippers = {"actor": funclip.clip_by_global_norm(1.0), "scale": None}
         >>> clipper = funclip.clip_by_group(clippers, {"w": "actor", "s": "scale"})

@@ -69,6 +69,20 @@ def guard(
         track_updates: also keep the 2-norms of the updates and of `params`, which `update` then
             needs. With `track_leaves`, those of each leaf too.
 
+    Notes:
+        - A skipped step leaves the optimizer and the clipper's rule as they were. A finite value
+          above a limit still teaches that limit's rule, and counts as a good step for the loss
+          scale.
+        - The loss that counts is the mean over the accumulated calls, and over all the devices of a
+          `shard_map` or `pmap`. To keep several runs apart, use `vmap`.
+        - float16 gradients are unscaled in their weight's dtype, or in float32 without `params`.
+        - `accumulate` averages in float32. An optimizer that reads `value`, as `reduce_on_plateau`
+          does, gets the mean. Under `loss_scale` that needs `skip_loss_above`, which may be
+          infinite.
+        - A derivative through several steps is that of the good steps alone.
+        - The optimizer's own state is `state.inner_state`. Give that to helpers that look inside,
+          such as `optax.contrib.schedule_free_eval_params`.
+
     Examples:
         >>> optimizer = funclip.guard(funclip.clip_by_global_norm(1.0), optax.adam(1e-3))
         >>> grads = jnp.array([jnp.nan, 1.0])

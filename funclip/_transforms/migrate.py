@@ -48,6 +48,17 @@ def migrate_state(old_state: PyTree, new_state: PyTree) -> PyTree:
         old_state: as the old optimizer left it. Restore a checkpoint into that optimizer's form.
         new_state: from the new optimizer's `init`.
 
+    Notes:
+        - With flax nnx, pass each optimizer's `opt_state`, or its `nnx.state`.
+        - Counts of steps and skips are kept. So is a loss scale other than 1, if the new guard
+          scales the loss. Gradients that are partly accumulated are kept from one `MultiSteps` to
+          another, and are otherwise an error.
+        - A state knows its leaves' names if its clipper has `track_leaves`, `layer_axes` or groups.
+          Without those, or under a new name, a leaf's history starts anew. So do all histories, but
+          for a schedule's count, when one clipper becomes several groups.
+        - A state doesn't say which `norm_type` its norms had, or which leaves a group covered. If
+          you change those, migrate only the optimizer's own state, such as `old_state.inner_state`.
+
     Examples:
         >>> params, adam = jnp.ones(2), optax.adam(1e-3)
         >>> old = optax.chain(optax.clip_by_global_norm(1.0), adam)

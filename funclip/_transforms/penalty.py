@@ -39,6 +39,10 @@ def gradient_penalty(
             scale. The penalty is in true units: add it to the loss, and scale the sum.
         shard_specs: as for `global_norm`. Per example, each device averages its own examples.
 
+    Notes:
+        - An overflow in the inner gradient makes the penalty and the outer gradient non-finite, so
+          the step is skipped. The derivative at a zero gradient is finite.
+
     Examples:
         >>> print(funclip.gradient_penalty(lambda x: x @ x / 2, jnp.array([3.0, 4.0]), target=1))
         4.0

@@ -39,6 +39,10 @@ def stabilize(
         float64: likewise.
         **guard_options: for `guard`, such as `loss_scale`, `accumulate` and `track_updates`.
 
+    Notes:
+        - Skipped steps and norms of zero don't count toward `usual_norm`, which is 0 until one
+          does.
+
     Examples:
         >>> optimizer = funclip.stabilize(optax.sgd(1.0))
         >>> state = optimizer.init(jnp.zeros(1))

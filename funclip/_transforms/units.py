@@ -46,6 +46,10 @@ def adaptive_grad_clip(
             In a stacked leaf these count within one layer.
             The other arguments are as for `clip_by_global_norm`.
 
+    Notes:
+        - In torch it takes DTensors that are split along the output axis, and vectors split in any
+          way. It refuses other splits, `param_to_pgs`, and sparse, expanded or `Partial` gradients.
+
     Examples:
         >>> clipper, weights = funclip.adaptive_grad_clip(0.5), jnp.array([0.0, 2.0])
         >>> print(clipper.update(jnp.array([3.0, 4.0]), clipper.init(weights), weights)[0])

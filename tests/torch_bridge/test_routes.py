@@ -106,7 +106,7 @@ def in_a_callback():
     return lambda: (callback._clip(0, 1, None), callback._log_line(True))
 
 
-# The table "Who waits" of docs/torch.md: the reads in a step, where XLA runs on the device.
+# The table "Who waits" of docs/accelerators.md: the reads in a step, where XLA runs on the device.
 WAITS = {
     "drop-in": (lambda: partial(bridge.clip_grad_norm_, model(2), 1.0), 0),
     "drop-in that raises": (lambda: partial(bridge.clip_grad_norm_, model(2), 1.0, 2, True), 1),
