@@ -22,7 +22,7 @@ from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.gradients import is_dtensor
 from funclip.bridge._grads.parameters import Parameters, named_parameters
 from funclip.bridge._per_example.accumulate import accumulate, refusing_together
-from funclip.bridge._per_example.clip import Batch, norm_of, scaled
+from funclip.bridge._per_example.clip import ExampleGradients, norm_of, scaled
 from funclip.bridge._per_example.custom import refusing_other_passes, watching_nodes
 from funclip.bridge._per_example.graph import NO_DATA_PARALLEL, Graph, leaves_below, read_graph
 from funclip.bridge._per_example.terms import Gradient
@@ -151,7 +151,7 @@ class _Whole:
 
 def _measured(
     losses: Tensor, graph: Graph, named: dict[str, Tensor], seeds: Tensor, mask: np.ndarray
-) -> Batch | _Whole:
+) -> ExampleGradients | _Whole:
     if len(losses) < 2:
         pairs = zip(graph.parameters, _gradients(losses, graph, named, seeds), strict=True)
         return _Whole(
@@ -165,7 +165,7 @@ def _measured(
     gradients = [_by_example(trace, p, grad) for p, grad in pairs if grad is not None]
     del grads, pairs  # or the factors would stay until all the sums are made
     _warn_if_slow(trace, named)
-    batch = Batch(gradients, mask, losses.device)
+    batch = ExampleGradients(gradients, mask, losses.device)
     if trace.has_strays:  # blame the examples whose loss is bad, or failing those, all
         is_bad = ~losses.isfinite().numpy(force=True)
         batch.norms[mask & (is_bad if is_bad.any() else np.isfinite(batch.norms).all())] = np.nan

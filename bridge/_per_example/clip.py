@@ -20,7 +20,7 @@ from funclip.bridge._grads.views import widen
 from funclip.bridge._per_example.terms import Gradient
 
 
-class Batch:
+class ExampleGradients:
     """Its one wait for the device is for the norms."""
 
     def __init__(self, gradients: list[Gradient], mask: np.ndarray, device: torch.device) -> None:

@@ -13,7 +13,7 @@ from torch.nn.functional import unfold
 
 from funclip._per_example.choices import factors_pay_off
 from funclip.bridge._grads.views import widen
-from funclip.bridge._per_example.owners import Owners, Rows, Tangled, along, collapsed, merged
+from funclip.bridge._per_example.owners import Owners, RowOwners, Tangled, along, collapsed, merged
 from funclip.bridge._per_example.rules import Call, Rule
 from funclip.bridge._per_example.sums import added_up, product
 from funclip.bridge._per_example.terms import Product
@@ -188,7 +188,7 @@ def _lstm(call: Call, *args: Any) -> Any:
         return call.operator(*inputs, *outputs, *own[3:], *settings, workspace)
 
     each = list(zip(*map(one, range(x.shape[1])), strict=True))
-    rows = Rows(np.broadcast_to(owners, x.shape[1]), call.examples)
+    rows = RowOwners(np.broadcast_to(owners, x.shape[1]), call.examples)
     sums = [added_up(rows, torch.stack(y), y[0].dtype) for y in each[1:5]]
     joined = [call.give(torch.cat(y, -2), along(owners, 0, 2)) for y in (each[0], *each[5:])]
     return joined[0], *sums, *joined[1:]

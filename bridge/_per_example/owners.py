@@ -169,7 +169,7 @@ def only(example: int, x: Tensor, owners: Owners) -> Tensor:
     return x.where(upload(owners == example, x.device), 0)
 
 
-class Rows:
+class RowOwners:
     """Sorts rows by example.
 
     Attributes:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funclip.bridge._grads.views import widen
-from funclip.bridge._per_example.owners import NOBODY, Ledger, Owners, Rows, only
+from funclip.bridge._per_example.owners import NOBODY, Ledger, Owners, RowOwners, only
 from funclip.bridge._per_example.sums import look_up
 from funclip.bridge._per_example.terms import Dense
 from funclip.bridge._per_example.unsummed import Unsummed, replaced, tensors_in
@@ -79,7 +79,7 @@ def _joined(each: Sequence[_Result]) -> Unsummed:
     if first.ids is None:
         return Unsummed.of(torch.stack(values), first.values.dtype)
     sizes = list(map(len, values))
-    rows = Rows(np.repeat(np.arange(len(each)), sizes), len(each))
+    rows = RowOwners(np.repeat(np.arange(len(each)), sizes), len(each))
     ids = torch.cat([x.ids for x in each if x.ids is not None])
     result = look_up(rows, ids, torch.cat(values), first.shape)
     result.is_sparse_table = first.is_sparse
@@ -102,7 +102,7 @@ def as_unsummed(x: Tensor, owners: Owners, count: int) -> Unsummed:
     if x.ndim < 2 or not 1 < owners.size == len(owners) or x.is_complex():
         return Unsummed.of(torch.stack([only(i, x, owners) for i in range(count)]), x.dtype)
     start, end = np.flatnonzero(owners != NOBODY)[[0, -1]].tolist()
-    rows, part = Rows(owners.ravel()[start : end + 1], count), x[start : end + 1]
+    rows, part = RowOwners(owners.ravel()[start : end + 1], count), x[start : end + 1]
     ids = torch.arange(len(part), device=x.device)
     return look_up(rows, ids, part, part.shape).shaped(x.shape, start * x[0].numel())
 

@@ -15,7 +15,7 @@ from funclip.bridge._per_example.owners import (
     NOBODY,
     Ledger,
     Owners,
-    Rows,
+    RowOwners,
     Tangled,
     along,
     collapsed,
@@ -46,11 +46,11 @@ class Call(NamedTuple):
             self.ledger.write(x, owners)
         return results
 
-    def rows(self, owners: Owners, shape: Sequence[int]) -> Rows:
+    def rows(self, owners: Owners, shape: Sequence[int]) -> RowOwners:
         """For the leading axes, of this `shape`, taken as one."""
         leading = collapsed(owners, range(len(shape), owners.ndim))
         leading = leading.reshape(leading.shape[: len(shape)])
-        return Rows(np.broadcast_to(leading, tuple(shape)).ravel(), self.examples)
+        return RowOwners(np.broadcast_to(leading, tuple(shape)).ravel(), self.examples)
 
 
 Rule = Callable[..., Any]

@@ -15,7 +15,7 @@ from funclip.bridge._grads.views import widen
 from funclip.bridge._per_example.owners import (
     NOBODY,
     Owners,
-    Rows,
+    RowOwners,
     Tangled,
     along,
     collapsed,
@@ -28,7 +28,7 @@ from funclip.bridge._per_example.unsummed import Unsummed
 
 
 def product(
-    rows: Rows, left: Tensor, right: Tensor, height: int = 0, offset: int = 0
+    rows: RowOwners, left: Tensor, right: Tensor, height: int = 0, offset: int = 0
 ) -> list[Term]:
     if right.is_complex():
         raise Tangled
@@ -36,7 +36,7 @@ def product(
     return cheapest([Product(rows.by_example(left), rows.by_example(right), shape, offset)])
 
 
-def added_up(rows: Rows, x: Tensor, dtype: torch.dtype) -> Unsummed:
+def added_up(rows: RowOwners, x: Tensor, dtype: torch.dtype) -> Unsummed:
     each = rows.by_example(x)
     return Unsummed.of(each[:, 0] if each.shape[1] == 1 else widen(each).sum(1), dtype)
 
@@ -52,7 +52,7 @@ def _matmul(call: Call, a: Tensor, b: Tensor, *_: Any, **__: Any) -> Any:
     pairs = zip(each, a if a.ndim > 2 else [a], b if b.ndim > 2 else [b], strict=True)
     terms, size = [], a.shape[-2] * b.shape[-1]
     for n, (of_rows, left, right) in enumerate(pairs):
-        terms += product(Rows(of_rows, call.examples), left.T, right, offset=n * size)
+        terms += product(RowOwners(of_rows, call.examples), left.T, right, offset=n * size)
     result = Unsummed(terms, (*a.shape[:-1], b.shape[-1]), a.dtype)
     result.is_pairwise = (call.examples, call.examples) in (a.shape[-2:], b.shape[-2:])
     return result
@@ -74,7 +74,7 @@ def _grouped_mm(call: Call, a: Tensor, b: Tensor, offs: Any = None, *rest: Any) 
     owners = call.rows(call.owners(a).T if is_left else call.owners(b), b.shape[:1]).owners
     terms, size = [], len(a) * b.shape[1]
     for n, (start, end) in enumerate(pairwise([0, *offs.tolist()])):
-        rows = Rows(owners[start:end], call.examples)
+        rows = RowOwners(owners[start:end], call.examples)
         terms += product(rows, a.T[start:end], b[start:end], offset=n * size)
     return Unsummed(terms, (len(offs), len(a), b.shape[1]), a.dtype)
 
@@ -95,7 +95,7 @@ def _sum(call: Call, x: Tensor, axes: Any = None, keepdim: bool = False, dtype: 
 
 
 def look_up(
-    rows: Rows, ids: Tensor, grad: Tensor, shape: Sequence[int], offset: int = 0
+    rows: RowOwners, ids: Tensor, grad: Tensor, shape: Sequence[int], offset: int = 0
 ) -> Unsummed:
     """The gradient of a table, of which these rows were read."""
     values = grad.reshape(ids.numel(), math.prod(shape[1:]))
