@@ -25,7 +25,7 @@ MISALIGNED = range(90, 94)  # steps whose targets belong to other tokens
 
 class Block(nn.Module):
     @nn.compact
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, None]:
+    def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
         hidden = nn.gelu(nn.Dense(2 * WIDTH, name="up")(x))
         return x + nn.Dense(WIDTH, name="down")(hidden), None
 
@@ -33,8 +33,10 @@ class Block(nn.Module):
 class Model(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        blocks = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True})
-        x, _ = blocks(name="blocks")(nn.Embed(VOCABULARY, WIDTH, name="embed")(tokens))
+        blocks = nn.scan(
+            Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=LAYERS
+        )
+        x, _ = blocks(name="blocks")(nn.Embed(VOCABULARY, WIDTH, name="embed")(tokens), None)
         return nn.Dense(VOCABULARY, name="head")(x)
 
 
