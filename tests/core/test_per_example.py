@@ -268,7 +268,7 @@ def test_what_needs_the_whole_batch_is_refused_under_pmap(limit, mask):
         jax.pmap(on_device)(jnp.ones((1, 2, 3)))
 
 
-def test_a_whole_nnx_model_is_refused_if_it_has_more_than_weights():
+def test_nnx_whole_is_refused_if_it_has_more_than_weights():
     nnx = need("flax.nnx")
     grad_fn = funclip.clipped_grad(lambda model, x: model(x).sum(), 1.0)
     with pytest.raises(ValueError, match=r"a BatchStat.*nnx\.split"):
