@@ -6,7 +6,6 @@ made dense, and what is measured then is what is added.
 
 import math
 from collections.abc import Iterable
-from functools import cache
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from funclip._base.order import EUCLIDEAN
 from funclip._per_example.choices import is_sound
-from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.gradients import Gradients
 from funclip.bridge._grads.views import widen
 from funclip.bridge._per_example.terms import Gradient
@@ -31,7 +29,7 @@ class ExampleGradients:
         self.is_doubtful = mask & ~is_sound(squares, gross, np.dtype("f"))
         self.norms = np.sqrt(np.where(mask & ~self.is_doubtful, squares, 0))
         for i in np.flatnonzero(self.is_doubtful).tolist():
-            self.norms[i] = norm_of(_of_one(x, i) for x in gradients)
+            self.norms[i] = norm_of(self._of_one(x, i) for x in gradients)
 
     def weighted_sums(self, weights: np.ndarray, may_round: bool) -> list[Tensor]:
         """An example with a weight of zero adds nothing, whatever it holds.
@@ -39,29 +37,22 @@ class ExampleGradients:
         Args:
             may_round: whether all examples are so far below the limit that bfloat16 will do.
         """
-        (sound,) = np.nonzero((weights > 0) & ~self.is_doubtful)
-
-        @cache
-        def on(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, slice | Tensor]:
-            picked = slice(None) if len(sound) == len(weights) else upload(sound, device)
-            return upload(torch.from_numpy(weights[sound]).to(dtype), device), picked
-
+        of_sound = np.where(self.is_doubtful, 0, weights)
         # Dropped one by one, so that the factors make room for the sums.
         pending, doubtful = self.gradients[::-1], np.flatnonzero((weights > 0) & self.is_doubtful)
         self.gradients, sums = [], []
         while pending:
-            like = (gradient := pending.pop()).parameter
-            by, picked = on(like.device, torch.promote_types(like.dtype, torch.float32))
-            total = gradient.weighted_sum(by, picked, may_round or like.dtype == torch.bfloat16)
+            gradient = pending.pop()
+            is_rounded_anyway = gradient.parameter.dtype == torch.bfloat16
+            total = gradient.weighted_sum(of_sound, may_round or is_rounded_anyway)
             for i in doubtful.tolist():
-                total += scaled(_of_one(gradient, i), weights[i])
+                total += scaled(self._of_one(gradient, i), weights[i])
             sums.append(total.to_sparse(1) if gradient.is_sparse else total)
         return sums
 
-
-def _of_one(gradient: Gradient, example: int) -> Tensor:
-    one = widen(gradient.parameter.new_ones(1))
-    return gradient.weighted_sum(one, slice(example, example + 1), may_round=False)
+    def _of_one(self, gradient: Gradient, example: int) -> Tensor:
+        is_it = np.arange(len(self.norms)) == example
+        return gradient.weighted_sum(is_it.astype(float), may_round=False)
 
 
 def norm_of(tensors: Iterable[Tensor]) -> float:

@@ -48,8 +48,9 @@ def _convolution(call: Call, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *r
         is_plain = x.ndim == 4 and groups == 1 and not transposed
         if is_plain and factors_pay_off(tokens * sum(sides), tokens, weight.numel()):
             patches = unfold(x, weight.shape[2:], dilation, padding, stride)
-            left, right = (rows.by_example(y.flatten(2).mT).flatten(1, 2) for y in (grad, patches))
-            return Unsummed([Product(left, right, sides)], weight.shape, weight.dtype)
+            left, right = (y.flatten(2).mT.flatten(0, 1) for y in (grad, patches))
+            pixels = RowOwners(rows.owners.repeat(patches.shape[2]), rows.count)
+            return Unsummed([Product(left, right, pixels, sides)], weight.shape, weight.dtype)
         # One convolution, in which each row of the batch is a group with weights of its own.
         joined = [y.contiguous().view(-1).view(1, -1, *y.shape[2:]) for y in (grad, x)]
         stack = weight.new_empty(len(x) * len(weight), *weight.shape[1:])

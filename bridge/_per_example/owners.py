@@ -183,10 +183,13 @@ class RowOwners:
         turns = np.arange(len(owners)) // max(run, 1) % count
         self.run = run if is_regular and np.array_equal(owners, turns) else 0
 
+    @property
+    def longest(self) -> int:
+        """The most rows that one example has, and at least one."""
+        return len(self.owners) // self.count if self.run else self._sources.shape[1]
+
     def by_example(self, x: Tensor) -> Tensor:
         """From (row, ...) to (example, row, ...), filled up with zeros."""
-        if self.run * self.count == len(x) > 0:
-            return x.unflatten(0, (self.count, self.run))
         if self.run:
             return x.unflatten(0, (-1, self.count, self.run)).transpose(0, 1).flatten(1, 2)
         if not len(x):

@@ -33,7 +33,7 @@ def product(
     if right.is_complex():
         raise Tangled
     shape = height or left.shape[1], right.shape[1]
-    return cheapest([Product(rows.by_example(left), rows.by_example(right), shape, offset)])
+    return cheapest([Product(left, right, rows, shape, offset)])
 
 
 def added_up(rows: RowOwners, x: Tensor, dtype: torch.dtype) -> Unsummed:

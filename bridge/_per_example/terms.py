@@ -1,19 +1,22 @@
 """A parameter's gradients for a whole batch, dense or as factors: their norms and their sum.
 
-Factors have the axes (example, token, feature), and the tokens are all that the product sums over.
+Factors have a row for each token, in any order. Only the norms need those sorted by example.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations_with_replacement, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from funclip._per_example.choices import factors_pay_off
+from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.views import widen
+from funclip.bridge._per_example.owners import NOBODY, RowOwners
 
 _PIECE = 256
 
@@ -26,11 +29,12 @@ class Dense(NamedTuple):
     def size(self) -> int:
         return self.values.shape[1]
 
+    @property
+    def examples(self) -> int:
+        return len(self.values)
+
     def dense(self) -> Tensor:
         return widen(self.values)
-
-    def pick(self, examples: slice | Tensor) -> "Dense":
-        return self._replace(values=self.values[examples])
 
     def times(self, factor: Tensor | float) -> "Dense":
         return self._replace(values=widen(self.values) * factor)
@@ -38,9 +42,9 @@ class Dense(NamedTuple):
     def copied(self) -> "Dense":
         return self._replace(values=self.values.clone())
 
-    def add_to_(self, total: Tensor, weights: Tensor, is_first: bool, may_round: bool) -> None:
-        values = self.values.to(total.dtype)
-        total.addmv_(values.T, weights.to(total), beta=0 if is_first else 1)
+    def add_to_(self, total: Tensor, weights: np.ndarray, is_first: bool, may_round: bool) -> None:
+        used, by = _weighted_rows(weights, total)
+        total.addmv_(self.values[used].to(total.dtype).T, by, beta=0 if is_first else 1)
 
 
 class Product(NamedTuple):
@@ -48,6 +52,7 @@ class Product(NamedTuple):
 
     left: Tensor
     right: Tensor
+    rows: RowOwners
     shape: tuple[int, int]
     offset: int = 0
 
@@ -55,21 +60,27 @@ class Product(NamedTuple):
     def size(self) -> int:
         return self.shape[0] * self.shape[1]
 
+    @property
+    def examples(self) -> int:
+        return self.rows.count
+
     def transposed(self) -> "Product":
-        return Product(self.right, self.left, self.shape[::-1], self.offset)
+        return self._replace(left=self.right, right=self.left, shape=self.shape[::-1])
+
+    def by_example(self) -> tuple[Tensor, Tensor]:
+        """The factors, with the axes (example, token, feature)."""
+        return self.rows.by_example(self.left), self.rows.by_example(self.right)
 
     def dense(self) -> Tensor:
         if _is_one_hot(self.right):
             flipped = self.transposed()
             return flipped.dense().unflatten(1, flipped.shape).mT.flatten(1)
-        right = widen(self.right)
-        if not _is_one_hot(self.left):
-            return (self.left.to(right.dtype).mT @ right).flatten(1)
+        left, right = self.by_example()
+        right = widen(right)
+        if not _is_one_hot(left):
+            return (left.to(right.dtype).mT @ right).flatten(1)
         tables = right.new_zeros(len(right), *self.shape)
-        return tables.scatter_add_(1, self.left[..., None].expand_as(right), right).flatten(1)
-
-    def pick(self, examples: slice | Tensor) -> "Product":
-        return self._replace(left=self.left[examples], right=self.right[examples])
+        return tables.scatter_add_(1, left[..., None].expand_as(right), right).flatten(1)
 
     def times(self, factor: Tensor | float) -> "Product":
         if _is_one_hot(self.right):
@@ -84,16 +95,17 @@ class Product(NamedTuple):
         above, height = self.offset // self.shape[1], size // self.shape[1]
         widths = above, height - above - self.shape[0]
         left = self.left + above if _is_one_hot(self.left) else pad(self.left, widths)
-        return Product(left, self.right, (height, self.shape[1]))
+        return Product(left, self.right, self.rows, (height, self.shape[1]))
 
-    def add_to_(self, total: Tensor, weights: Tensor, is_first: bool, may_round: bool) -> None:
-        sides, matrix = [self.left, self.right], total.view(self.shape)
+    def add_to_(self, total: Tensor, weights: np.ndarray, is_first: bool, may_round: bool) -> None:
+        owners = self.rows.owners
+        used, by = _weighted_rows(np.where(owners == NOBODY, 0, weights[owners]), total)
+        sides, matrix = [self.left[used], self.right[used]], total.view(self.shape)
         if _is_one_hot(self.right) or (
             not _is_one_hot(self.left) and self.shape[0] < self.shape[1]
         ):
             sides, matrix = sides[::-1], matrix.T  # the weights go on the smaller factor
-        other = sides[0].flatten(0, 1)
-        weighted = (sides[1].to(total.dtype) * weights.to(total)[:, None, None]).flatten(0, 1)
+        other, weighted = sides[0], sides[1].to(total.dtype) * by[:, None]
         if _is_one_hot(other):
             (matrix.zero_() if is_first else matrix).index_add_(0, other, weighted)
         elif may_round and other.dtype == torch.bfloat16:  # many times quicker on a GPU
@@ -110,13 +122,13 @@ def cheapest(terms: Sequence[Term]) -> list[Term]:
     """Terms of one block, as one dense term, or with the factors of each kind joined."""
     products = [x for x in terms if isinstance(x, Product)]
     if len(products) == len(terms) and len({x.shape for x in products}) == 1:
-        stored = sum(x.left[0].numel() + x.right[0].numel() for x in products)
         kinds = defaultdict(list)
         for x in products:
             kinds[x.left.dtype, x.right.dtype].append(x)
-        terms = [_joined(alike) for alike in kinds.values()]
-        if factors_pay_off(stored, sum(x.left.shape[1] for x in products), terms[0].size):
-            return list(terms)
+        terms = products = [_joined(alike) for alike in kinds.values()]
+        stored = sum(x.rows.longest * (_width(x.left) + _width(x.right)) for x in products)
+        if factors_pay_off(stored, sum(x.rows.longest for x in products), products[0].size):
+            return list(products)
     first, *others = terms
     return [Dense(sum((x.dense() for x in others), first.dense()), first.offset)]
 
@@ -148,19 +160,10 @@ class Gradient:
 
     def squared_norms(self) -> Tensor:
         """Two rows: each example's, and what it would be if none of its products cancelled."""
-        found = []
-        for block in self.blocks:
-            for a, b in combinations_with_replacement(block, 2):
-                if isinstance(a, Product) and isinstance(b, Product):
-                    products = _gram(a.left, b.left) * _gram(a.right, b.right)
-                    sums = torch.stack([products.sum((1, 2)), products.abs().sum((1, 2))])
-                    found.append(sums if a is b else 2 * sums)
-                else:
-                    found.append(_squares(a.dense()).expand(2, -1))
-        return sum(found[1:], found[0])
+        first, *others = (x for block in self.blocks for x in _squared_norms(block))
+        return sum(others, first)
 
-    def weighted_sum(self, weights: Tensor, examples: slice | Tensor, may_round: bool) -> Tensor:
-        """Of these examples alone, so that a NaN in another does no harm."""
+    def weighted_sum(self, weights: np.ndarray, may_round: bool) -> Tensor:
         like = self.parameter
         is_whole = sum(block[0].size for block in self.blocks) == like.numel()
         make = like.new_empty if is_whole else like.new_zeros
@@ -168,8 +171,26 @@ class Gradient:
         for block in self.blocks:
             for i, term in enumerate(block):
                 part = total[term.offset : term.offset + term.size]
-                term.pick(examples).add_to_(part, weights, i == 0, may_round)
+                term.add_to_(part, weights, i == 0, may_round)
         return total.view(like.shape)
+
+
+def _squared_norms(block: list[Term]) -> Iterator[Tensor]:
+    """The summands of a block's, one for each pair of its terms."""
+    factors = [x.by_example() for x in block if isinstance(x, Product)]
+    if not factors:
+        yield _squares(block[0].dense()).expand(2, -1)
+    for a, b in combinations_with_replacement(factors, 2):
+        products = _gram(a[0], b[0]) * _gram(a[1], b[1])
+        sums = torch.stack([products.sum((1, 2)), products.abs().sum((1, 2))])
+        yield sums if a is b else 2 * sums
+
+
+def _weighted_rows(weights: np.ndarray, like: Tensor) -> tuple[slice | Tensor, Tensor]:
+    """Those with a weight, and their weights. The others are left out, since they may be NaN."""
+    (used,) = weights.nonzero()
+    rows = slice(None) if len(used) == len(weights) else upload(used, like.device)
+    return rows, upload(torch.from_numpy(weights[used]).to(like.dtype), like.device)
 
 
 def _spanning(term: Term, parameter: Tensor) -> Term:
@@ -184,11 +205,16 @@ def _is_one_hot(factor: Tensor) -> bool:
     return not factor.is_floating_point()
 
 
+def _width(factor: Tensor) -> int:
+    return 1 if _is_one_hot(factor) else factor.shape[1]
+
+
 def _joined(products: list[Product]) -> Product:
     if len(products) == 1:
         return products[0]
-    left, right = (torch.cat([x[side] for x in products], 1) for side in (0, 1))  # type: ignore[misc]
-    return products[0]._replace(left=left, right=right)
+    left, right = torch.cat([x.left for x in products]), torch.cat([x.right for x in products])
+    rows = RowOwners(np.concatenate([x.rows.owners for x in products]), products[0].examples)
+    return products[0]._replace(left=left, right=right, rows=rows)
 
 
 def _squares(rows: Tensor) -> Tensor:

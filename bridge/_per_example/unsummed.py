@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from funclip.bridge._compat.torch_autograd import without_values
 from funclip.bridge._per_example.terms import Dense, Product, Term, densely
-
-_SEQUENCES = list, tuple
 
 
 class Unsummed(Tensor):
@@ -56,7 +55,7 @@ class Unsummed(Tensor):
         total = torch.zeros(self.numel(), dtype=dtype, device=self.device)
         for term in self.terms:
             part = total[term.offset : term.offset + term.size]
-            term.add_to_(part, total.new_ones(len(term[0])), is_first=False, may_round=False)
+            term.add_to_(part, np.ones(term.examples), is_first=False, may_round=False)
         return total.view(self.shape)
 
     @property
@@ -79,18 +78,14 @@ def summed(x: Tensor) -> Tensor:
 
 
 def tensors_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    found = []
-    for arg in (*args, *kwargs.values()):
-        if isinstance(arg, Tensor):
-            found.append(arg)
-        elif isinstance(arg, _SEQUENCES):
-            found += [x for x in arg if isinstance(x, Tensor)]
-    return found
+    every = (*args, *kwargs.values())
+    flat = (x for arg in every for x in (arg if isinstance(arg, list | tuple) else (arg,)))
+    return [x for x in flat if isinstance(x, Tensor)]
 
 
 def replaced(change: Callable[[Tensor], Tensor], args: Any, kwargs: dict[str, Any]) -> Any:
     def new(x: Any) -> Any:
-        if isinstance(x, _SEQUENCES):
+        if isinstance(x, list | tuple):
             return (tuple if isinstance(x, tuple) else list)(map(new, x))
         return change(x) if isinstance(x, Tensor) else x
 
