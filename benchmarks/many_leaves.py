@@ -21,8 +21,10 @@ def compile_time(device: str) -> Iterator[Row]:
     clips = funclip.clip_by_global_norm(1.0), optax.clip_by_global_norm(1.0)
     guards = funclip.guard(clips[0], sgd), optax.apply_if_finite(optax.chain(clips[1], sgd), 100)
     cases = [
-        ("Clip, 400 leaves of 4 shapes", clips, FOUR_SHAPES * 100, 3),
-        ("Guard, 400", guards, FOUR_SHAPES * 100, 3),
+        ("Clip, 400 leaves of 4 shapes", clips, FOUR_SHAPES * 100, 7),
+        ("Clip, 4,000", clips, FOUR_SHAPES * 1000, 1),
+        ("Guard, 400", guards, FOUR_SHAPES * 100, 7),
+        ("Guard, 4,000", guards, FOUR_SHAPES * 1000, 1),
         ("Clip, 1,000 small leaves of 531 shapes", clips, small_tensors(), 1),
     ]
     for work, (ours, peer), shapes, rounds in cases:

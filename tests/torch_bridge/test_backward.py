@@ -299,6 +299,26 @@ def test_a_tied_head_stays_factored(monkeypatch, head):
     compare(model, losses, make(4, 2))
 
 
+def test_an_experts_sum_is_over_its_own_rows_alone():
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            if operator is torch.ops.aten.addmm_.default:
+                summed_rows.append(len(args[2]))
+            return operator(*args, **kwargs or {})
+
+    def losses(x):
+        is_routed = x[..., 0] > 0
+        return x.index_put((is_routed,), expert(x[is_routed])).tanh().sum((1, 2))
+
+    expert, x, summed_rows = nn.Linear(64, 64, bias=False), -torch.rand(4, 5, 64), []
+    x[0, :, 0] = x[1:, 2, 0] = 1  # five tokens of the first example, and one of each other
+    with Products():
+        bridge.clipped_backward(losses(x), expert, 1.0)
+    assert summed_rows == [8]
+    expert.zero_grad()
+    compare(expert, losses, x)
+
+
 def test_to_give_up_the_factors_of_a_large_weight_is_worth_a_warning(monkeypatch):
     monkeypatch.setattr("funclip.bridge._per_example.trace._MOST_DENSE", 4 * D * D - 1)
     model, losses, make = custom(floats(D), lambda x, w: x @ w.sin(), (D, D))
