@@ -431,7 +431,9 @@ class Engine:
         tracker, options = None, self.options
         if options.track_examples and self.model is not None:
             tracker = Tracker(self.model, options.examples_from)
-        self.watch = Watch(self._folder, self._prefix, tracker) if options.incidents else None
+        self.watch = (
+            Watch(self._folder, self._prefix, self.model, tracker) if options.incidents else None
+        )
         self._hints = Hints(tells_of_a_skip=self.options.skipping.is_unasked)
 
     def _bind(

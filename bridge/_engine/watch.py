@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from funclip._base.order import Order
 from funclip._incidents.detector import Examples
@@ -52,11 +52,30 @@ class _Sent(NamedTuple):
     examples: Measured | None = None
 
 
+class _ModelOrder:
+    """An optimizer has its parameters group by group, but a NaN spreads by the model's order."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        named = () if model is None else model.named_parameters()
+        self._places = {name: i for i, (name, _) in enumerate(named)}
+        self._given: Sequence[str] | None = None
+
+    def sort(self, names: Sequence[str], norms: np.ndarray) -> tuple[list[str], np.ndarray]:
+        if names is not self._given:
+            leaves = (name.partition("[")[0] for name in names)  # without a stacked layer's index
+            places = [self._places.get(leaf, len(self._places)) for leaf in leaves]
+            self._given, self._positions = names, np.argsort(places, kind="stable")
+            self._names = [names[i] for i in self._positions]
+        return self._names, norms[self._positions]
+
+
 class Watch:
     """Brings each step's figures to the core's journal."""
 
-    def __init__(self, folder: Path | None, prefix: str, tracker: Tracker | None) -> None:
-        self.tracker = tracker
+    def __init__(
+        self, folder: Path | None, prefix: str, model: nn.Module | None, tracker: Tracker | None
+    ) -> None:
+        self.tracker, self._order = tracker, _ModelOrder(model)
         self._journal, self._sent = Journal(folder, prefix), deque[_Sent]()
         self._is_scaled = False
         weakref.finalize(self, self._journal.write)  # a plain loop doesn't say when it is done
@@ -113,7 +132,7 @@ class Watch:
         # Of a closure's passes, the first has the step's gradient. A later one can only stop it.
         if context.step == self._journal.detector.last_step and not verdict.skipped:
             return
-        norms = sent.norms.numpy()[: len(context.part_names)]
+        names, norms = self._order.sort(context.part_names, sent.norms.numpy())
         now = Reading(
             context.step,
             verdict.grad_norm,
@@ -125,7 +144,7 @@ class Watch:
             step_scale=verdict.clip_scale if context.is_sgd else 1,
             learning_rate=context.learning_rate,
             keeps_buffers=context.keeps_buffers,
-            names=context.part_names,
+            names=names,
             norms=np.maximum(norms, 0),  # a part with no gradient is negative
             frozen=context.frozen,
         )

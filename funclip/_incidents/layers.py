@@ -128,7 +128,7 @@ def _not_finite(names: Sequence[str], norms: np.ndarray) -> Blame:
     if _are_sorted_as_text(names):  # then only the numbered layers have a known order
         bad.sort(key=lambda name: re.search(r"[0-9]", name) is None)
     if len(bad) == np.count_nonzero(norms) > 1:
-        return Blame(bad[:_NAMED], f"All {len(bad)} layers have it: check the batch and the loss.")
+        return Blame(bad[:_NAMED], "All layers have it: check the batch and the loss.")
     return Blame(bad[:_NAMED], f"Not finite: {listing(bad)}.")
 
 

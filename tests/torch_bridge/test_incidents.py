@@ -32,6 +32,20 @@ def test_one_line_warns_of_each_incident_and_names_its_layer(cpu_route, caplog, 
     assert all(words in nan for words in ("step 39", "skipped", "'0.bias'"))
 
 
+def test_layers_are_in_the_models_order_whatever_the_optimizers_groups():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=n != 1) for n in range(3)))
+    groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (2, 1)]
+    optimizer = bridge.stabilize(torch.optim.AdamW(groups), model=model)
+    for last in (1.0, torch.nan):
+        for size, p in zip([last, 2 * last, 3 * last, 4, 5], model.parameters(), strict=True):
+            p.grad = torch.full_like(p, size / p.numel() ** 0.5)
+        optimizer.step()
+    first = {name: x[0] for name, x in optimizer.history().leaf_columns().items()}
+    assert list(first) == list(dict(model.named_parameters()))
+    assert list(first.values()) == pytest.approx([1, 2, 3, 4, 5])
+    assert list(optimizer.incidents()[0].layers) == ["1.weight", "0.bias", "0.weight"]
+
+
 def test_a_history_finds_what_the_wrapper_does():
     model, history = mlp(), funclip.History()
     inner = torch.optim.SGD(model.named_parameters())
