@@ -140,7 +140,7 @@ def streak_error(streak: int, state: Any, detail: str, nan_weights: list[str]) -
     if losses is not None and np.any(losses.loss_threshold < losses.judged_loss):
         detail = (
             "That is above skip_loss_above. If the data is bad for so long, drop it, or raise "
-            "max_consecutive_skips."
+            f"max_consecutive_skips. {detail}"
         )
     if nan_weights:
         detail += f" {_nan_weights(nan_weights)}"
