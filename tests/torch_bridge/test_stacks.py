@@ -17,10 +17,11 @@ NORM = bridge.GradientClipping.NORM
 pytestmark = pytest.mark.filterwarnings("ignore")  # the trainers have much to say about a CPU
 
 
+@pytest.mark.parametrize("gives_loss", [False, True])
 @pytest.mark.parametrize("scaled", [False, True])
-def test_accelerate_with_accumulation(scaled):
+def test_accelerate_with_accumulation(scaled, gives_loss):
     need("accelerate")
-    ours, theirs = (train_with_accelerate(wrapped, scaled) for wrapped in (True, False))
+    ours, theirs = (train_with_accelerate(wrapped, scaled, gives_loss) for wrapped in (True, False))
     assert_close(ours, theirs, rtol=1e-4, atol=1e-6)
 
 
@@ -44,36 +45,6 @@ def test_accelerate_learns_of_an_overflow_as_from_the_bare_optimizer(fused):
     ours = run(bridge.stabilize)
     assert ours == run(lambda bare: bare)
     assert ours[0] == [False, not fused, False]
-
-
-@pytest.mark.parametrize("scaled", [False, True])
-def test_accelerate_gives_the_loss_where_it_clipped(scaled):
-    def train(wrapped):
-        accelerator = need("accelerate").Accelerator(cpu=True, gradient_accumulation_steps=2)
-        if scaled:  # Accelerate makes a scaler only for accelerators
-            accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
-            accelerator.state._mixed_precision = "fp16"
-        model, losses = mlp(), []
-        clipping = torch.optim.AdamW(model.parameters(), 0.01, eps=0.1)
-        clipping = bridge.stabilize(clipping, 0.5) if wrapped else clipping
-        optimizer = accelerator.prepare(clipping)
-        for step in range(8):
-            with accelerator.accumulate(model):
-                accelerator.backward(loss := model(batch(step)).square().sum())
-                if accelerator.sync_gradients and wrapped:
-                    accelerator.unscale_gradients()
-                    clipping.clip_grad_norm_(value=loss)
-                    losses.append(loss.item())
-                elif accelerator.sync_gradients:
-                    accelerator.clip_grad_norm_(model.parameters(), 0.5)
-                optimizer.step()
-                optimizer.zero_grad()
-        accelerator.state._reset_state(True)
-        return list(model.parameters()), losses, clipping
-
-    weights, losses, clipping = train(wrapped=True)
-    assert_close(weights, train(wrapped=False)[0], 1e-4, 1e-6)
-    assert clipping.history()["loss"].tolist() == losses
 
 
 @pytest.mark.parametrize("has_lora", [False, True])
