@@ -324,7 +324,9 @@ def test_lightning_forgets_a_checkpoint_that_it_only_validated(tmp_path):
     fit(tmp_path, ADAPTIVE)
     (callback,), data = clipping("lightning", ADAPTIVE, {}), torch.utils.data.DataLoader(range(2))
     options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
-    trainer = need("lightning.pytorch").Trainer(max_steps=1, callbacks=[callback], **options)
+    trainer = need("lightning.pytorch").Trainer(
+        max_steps=1, callbacks=[callback], default_root_dir=tmp_path, **options
+    )
     trainer.validate(Model(), data, next(tmp_path.glob("**/*.ckpt")))
     trainer.fit(Model(), data)
     assert callback.state_dict()["optimizers"][0]["state"]["clip_state/step_count"] == 1
