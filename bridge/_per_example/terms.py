@@ -22,19 +22,19 @@ _PIECE = 256
 
 
 class Dense(NamedTuple):
-    values: Tensor  # (example, value)
+    values: Tensor  # (example, ...); not flattened, so that to transpose it copies nothing
     offset: int = 0  # where it starts in the flattened gradient, as one of several experts does
 
     @property
     def size(self) -> int:
-        return self.values.shape[1]
+        return self.values.shape[1:].numel()
 
     @property
     def examples(self) -> int:
         return len(self.values)
 
     def dense(self) -> Tensor:
-        return widen(self.values)
+        return widen(self.values).flatten(1)
 
     def times(self, factor: Tensor | float) -> "Dense":
         return self._replace(values=widen(self.values) * factor)
@@ -44,7 +44,7 @@ class Dense(NamedTuple):
 
     def add_to_(self, total: Tensor, weights: np.ndarray, is_first: bool, may_round: bool) -> None:
         used, by = _weighted_rows(weights, total)
-        total.addmv_(self.values[used].to(total.dtype).T, by, beta=0 if is_first else 1)
+        total.addmv_(self.dense()[used].to(total.dtype).T, by, beta=0 if is_first else 1)
 
 
 class Product(NamedTuple):

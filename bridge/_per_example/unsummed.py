@@ -126,8 +126,8 @@ def _transpose(x: Unsummed, first: int = 0, second: int = -1) -> Unsummed | None
         if isinstance(term, Product) and term.shape == (rows, columns):
             terms.append(term.transposed())
         else:
-            flipped = term.dense().unflatten(1, (rows, columns)).mT
-            terms.append(Dense(flipped.flatten(1), term.offset))
+            values = term.values if isinstance(term, Dense) else term.dense()
+            terms.append(Dense(values.reshape(-1, rows, columns).mT, term.offset))
     return Unsummed(terms, (*stack, columns, rows), x.dtype)
 
 

@@ -319,6 +319,20 @@ def test_an_experts_sum_is_over_its_own_rows_alone():
     compare(expert, losses, x)
 
 
+def test_dense_gradients_of_long_sequences_are_not_copied():
+    class Copies(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            if operator is torch.ops.aten.clone.default:
+                sizes.append(args[0].numel())
+            return operator(*args, **kwargs or {})
+
+    model, sizes = nn.Linear(5, 7), []
+    losses = model(torch.randn(3, 100, 5)).tanh().sum((1, 2))
+    with Copies():
+        bridge.clipped_backward(losses, model, 1.0)
+    assert 3 * model.weight.numel() not in sizes
+
+
 def test_to_give_up_the_factors_of_a_large_weight_is_worth_a_warning(monkeypatch):
     monkeypatch.setattr("funclip.bridge._per_example.trace._MOST_DENSE", 4 * D * D - 1)
     model, losses, make = custom(floats(D), lambda x, w: x @ w.sin(), (D, D))
