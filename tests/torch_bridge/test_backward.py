@@ -320,17 +320,18 @@ def test_an_experts_sum_is_over_its_own_rows_alone():
 
 
 def test_dense_gradients_of_long_sequences_are_not_copied():
-    class Copies(TorchDispatchMode):
+    class Results(TorchDispatchMode):
         def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
-            if operator is torch.ops.aten.clone.default:
-                sizes.append(args[0].numel())
-            return operator(*args, **kwargs or {})
+            result = operator(*args, **kwargs or {})
+            if type(result) is torch.Tensor and result.numel() == 3 * model.weight.numel():
+                storages.add(result.untyped_storage())
+            return result
 
-    model, sizes = nn.Linear(5, 7), []
-    losses = model(torch.randn(3, 100, 5)).tanh().sum((1, 2))
-    with Copies():
+    model, storages = nn.Linear(16, 32), set()
+    losses = model(torch.randn(3, 100, 16)).tanh().sum((1, 2))
+    with Results():
         bridge.clipped_backward(losses, model, 1.0)
-    assert 3 * model.weight.numel() not in sizes
+    assert len(storages) == 1
 
 
 def test_to_give_up_the_factors_of_a_large_weight_is_worth_a_warning(monkeypatch):
