@@ -21,7 +21,7 @@ from funclip._steps.limits import Limit
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling, is_unscaled
 from funclip.bridge._compat.trainers import HIDDEN
 from funclip.bridge._distributed.collectives import barrier, mean_over_ranks, rank
-from funclip.bridge._engine.engine import Engine
+from funclip.bridge._engine.engine import Engine, Result
 from funclip.bridge._engine.options import (
     MAX_SKIPS,
     Options,
@@ -31,7 +31,7 @@ from funclip.bridge._engine.options import (
 )
 from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.gradients import plain
-from funclip.bridge._optimizer.stand_in import OptimizerWrapper, check_wrappable, is_other_step
+from funclip.bridge._optimizer.stand_in import OptimizerWrapper, check_wrappable
 
 # Of each clipper and group. The others follow from these, or seldom move.
 _LOGGED = "grad_norm", "clip_threshold", "skip_threshold", "loss_threshold"
@@ -83,8 +83,7 @@ class Callback:
         """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments.
 
         Notes:
-            - A step is skipped by dropping its gradients, and the trainer's schedule still moves
-              on.
+            - A skipped step never reaches the optimizer, but the trainer's schedule moves on.
             - DeepSpeed, FSDP1, XLA devices and any engine that leaves no `.grad` are refused. For
               `param_to_pgs`, a pipeline, LBFGS or a sharpness-aware optimizer, give the trainer a
               wrapped optimizer instead, and turn its own clipping off.
@@ -171,15 +170,7 @@ class Callback:
         trainers_folder: str | os.PathLike[str] | None,
     ) -> None:
         for optimizer in optimizers:
-            check_wrappable(optimizer)
-            if isinstance(optimizer, OptimizerWrapper):
-                raise ValueError("The optimizer clips already. Use the wrapper or the callback.")
-            if isinstance(optimizer, torch.optim.LBFGS) or any(map(is_other_step, dir(optimizer))):
-                raise ValueError(
-                    f"{type(optimizer).__name__} moves the weights between several passes, which a "
-                    "callback can't clip or undo. Give the trainer bridge.stabilize(optimizer), "
-                    "and step it with a closure."
-                )
+            _check_optimizer(optimizer)
         if saved is not None and len(saved) != len(optimizers):
             raise ValueError(f"The state is for {len(saved)} optimizers, not {len(optimizers)}.")
         if self._options.track_examples and len(optimizers) > 1:
@@ -192,6 +183,23 @@ class Callback:
             engine.restore(engine.load(state_dict))
         self._engines, self._losses = engines, []
         self._recent = list(map(_Recent, engines))
+
+    def _index_of(self, optimizer: Any, optimizers: list[Any]) -> int:
+        """Of its engine. One that has replaced another of the trainer's `optimizers` takes over."""
+        owners = [engine.owner for engine in self._engines]
+        if optimizer in owners:
+            return owners.index(optimizer)
+        if optimizer not in optimizers or len(optimizers) != len(owners):
+            raise RuntimeError(
+                f"Training began with {len(owners)} optimizers, and this one has taken the place "
+                "of none. Configure them all from the start; one need not step until later."
+            )
+        _check_optimizer(optimizer)
+        newcomers = [x for x in optimizers if x not in owners]
+        vacancies = [i for i, owner in enumerate(owners) if owner not in optimizers]
+        index = vacancies[newcomers.index(optimizer)]
+        self._engines[index].owner = optimizer
+        return index
 
     def _record_folder(self, trainers_folder: str | os.PathLike[str] | None) -> Path | None:
         if not self._uses_trainers_folder or trainers_folder is None:
@@ -212,10 +220,11 @@ class Callback:
 
     def _clip(
         self, index: int, step: int, scaler: torch.amp.GradScaler | None, weight: float = 1
-    ) -> Tensor | None:
-        """The norm. Skips a step by dropping its gradients: optimizers pass over such parameters.
+    ) -> Result | None:
+        """None until there are gradients. The step's loss is the sum of `_losses`, times `weight`.
 
-        The step's loss is the sum of `_losses`, times `weight`.
+        To skip, the caller must keep the step from the optimizer. It is not enough to drop the
+        gradients: many optimizers would still count the step, and some raise.
         """
         engine = self._engines[index]
         if not _has_had_gradients(engine):
@@ -231,17 +240,17 @@ class Callback:
             loss_scale = scaler.scale(torch.ones((), device=engine.state.device))
         engine.look_for_incidents(scaling, loss_scale)
         self._recent[index].add(result.norm)
-        if not result.should_step:
-            for parameter in engine.parameters():
-                parameter.grad = None
-        return result.norm
+        return result
 
-    def _check_gradients_arrive(self) -> None:
+    def _check_gradients_arrive(self, model: nn.Module) -> None:
         if any(map(_has_had_gradients, self._engines)):
             return
-        if not any(p.requires_grad for engine in self._engines for p in engine.parameters()):
-            raise RuntimeError("All the optimizer's parameters are frozen, so none can train.")
-        raise RuntimeError(f"No parameter has a gradient. This training engine {HIDDEN}")
+        if not any(p.requires_grad for p in model.parameters()):
+            raise RuntimeError("All the model's parameters are frozen, so none can train.")
+        raise RuntimeError(
+            "None of the optimizer's parameters has a gradient. If they aren't frozen, then this "
+            f"training engine or optimizer {HIDDEN}"
+        )
 
 
 class _Recent:
@@ -265,6 +274,22 @@ class _Recent:
         if (watch := self._engine.watch) is not None:
             line["incidents"] = upload(np.array(watch.count_so_far(), "f"), counts.device)
         return line
+
+
+def several_passes_error(optimizer: Any) -> ValueError:
+    return ValueError(
+        f"{type(optimizer).__name__} moves the weights between several passes, which a callback "
+        "can't clip or undo. Give the trainer bridge.stabilize(optimizer), and step it with a "
+        "closure."
+    )
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    check_wrappable(optimizer)
+    if isinstance(optimizer, OptimizerWrapper):
+        raise ValueError("The optimizer clips already. Use the wrapper or the callback.")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise several_passes_error(optimizer)
 
 
 def _prefixes(count: int) -> list[str]:

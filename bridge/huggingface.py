@@ -1,25 +1,32 @@
 """funclip in the Hugging Face Trainer."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import Tensor, nn
 from transformers import TrainerCallback
 
+from funclip._incidents.layers import listing
 from funclip.bridge._callback import Callback
-from funclip.bridge._compat.trainer_data import INDICES, send_indices_along
+from funclip.bridge._compat.trainer_data import INDICES, RowsKept, send_indices_along
+from funclip.bridge._compat.trainer_kinds import check_can_track, check_one_document_a_row
 from funclip.bridge._compat.trainers import (
     GRAD_NORM,
     HIDDEN,
     calling,
     check_max_grad_norm,
+    check_versions,
+    pass_over_step,
     patch,
     unpatch,
 )
 from funclip.bridge._engine.checkpoint import from_bytes, to_bytes
+from funclip.bridge._grads.parameters import parameters_by_id
 from funclip.bridge._per_example.trainer import PerExampleClipping
 from funclip.bridge._suspects.batches import Batch
 
@@ -38,18 +45,26 @@ class ClipCallback(Callback, TrainerCallback):
         check_max_grad_norm(args.max_grad_norm)
         if (trainer := calling("Trainer", "transformers")) is None:
             raise RuntimeError("This callback needs a transformers.Trainer to call it.")
+        check_versions(trainer)
         self._trainer = trainer
         if trainer.is_deepspeed_enabled:
             raise ValueError(f"DeepSpeed {HIDDEN}")
+        if self._options.track_examples:
+            check_can_track(trainer)
         has_norms = isinstance(trainer, PerExampleClipping)
         self._options = replace(self._options, examples_from="norms" if has_norms else "batches")
         packed = state.stateful_callbacks.get("funclip")
         saved = None if packed is None else [_unpacked(packed)]
-        self._bind(objects["model"], [objects["optimizer"].optimizer], saved, args.output_dir)
+        self._bind(objects["model"], [_unwrapped(trainer.optimizer)], saved, args.output_dir)
         watch = self._engines[0].watch
         self._incidents_logged = 0 if watch is None else watch.count_so_far()
+        # The other callbacks see clipped gradients, as they do under max_grad_norm.
+        handler = trainer.callback_handler
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+        unpatch(trainer.optimizer)  # if a run was interrupted as it skipped
         patch(trainer, "log", self._log)
-        patch(trainer, GRAD_NORM, self._grad_norm)
+        if hasattr(trainer, GRAD_NORM):  # version 4 measures nothing when it doesn't clip
+            patch(trainer, GRAD_NORM, self._grad_norm)
         patch(state, "save_to_json", self._save)
         if self._options.track_examples:
             send_indices_along(objects["train_dataloader"], trainer)
@@ -57,16 +72,28 @@ class ClipCallback(Callback, TrainerCallback):
             patch(trainer, "training_step", self._training_step)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
-        self._check_gradients_arrive()
-        norm = self._clip(0, state.global_step + 1, objects["optimizer"].scaler)
+        model = objects["model"]
+        prepared = self._trainer.optimizer  # a callback may have replaced the one in `objects`
+        optimizer = _unwrapped(prepared)
+        index = self._index_of(optimizer, [optimizer])
+        self._check_gradients_arrive(model)
+        _check_same_gradients(model, optimizer)
+        result = self._clip(index, state.global_step + 1, getattr(prepared, "scaler", None))
+        assert result is not None
         if (promised := vars(self).pop("_norm", None)) is not None:
-            promised.copy_(norm)
+            promised.copy_(result.norm)
+        if not result.should_step:
+            patch(prepared, "step", self._skip_once)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         state.stateful_callbacks["funclip"] = self._packed()
         unpatch(vars(self).pop("_trainer"))
         unpatch(state)
         self._finish()
+
+    def _skip_once(self, *_: Any, **__: Any) -> None:
+        unpatch(self._trainer.optimizer)
+        pass_over_step(self._trainer.optimizer)
 
     def _log(self, log: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:  # a training step's, and not an evaluation's
@@ -92,14 +119,31 @@ class ClipCallback(Callback, TrainerCallback):
     def _training_step(
         self, step: Callable[..., Tensor], model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Tensor:
-        if (tracker := self._engines[0].tracker) is not None:
-            tracker.hooks.begin(self._batch(inputs, args[0] if args else kwargs.get(_TOKENS)))
-        self._note_loss(loss := step(model, inputs, *args, **kwargs))  # a share of the step's loss
-        if tracker is not None and (report := getattr(self._trainer, "example_report", None)):
-            tracker.hooks.add_exact(report.grad_norms)
+        tokens_in_step = args[0] if args else kwargs.get(_TOKENS)
+        is_tracked = self._options.track_examples
+        with self._tracking(model, inputs, tokens_in_step) if is_tracked else nullcontext():
+            loss = step(model, inputs, *args, **kwargs)
+        self._note_loss(loss)  # a share of the step's loss
         return loss
 
+    @contextmanager
+    def _tracking(
+        self, model: nn.Module, inputs: Any, tokens_in_step: Tensor | int | None
+    ) -> Iterator[None]:
+        tracker = self._engines[0].tracker
+        assert tracker is not None
+        batch = self._batch(inputs, tokens_in_step)
+        tracker.hooks.begin(batch)
+        rows = RowsKept(inputs)
+        with model.register_forward_pre_hook(rows.see_call, with_kwargs=True):
+            yield
+        if not rows.are_kept():
+            batch.indices = None
+        if report := getattr(self._trainer, "example_report", None):
+            tracker.hooks.add_exact(report.grad_norms)
+
     def _batch(self, inputs: Any, tokens_in_step: Tensor | int | None) -> Batch:
+        check_one_document_a_row(inputs, "track_examples")
         indices = inputs.pop(INDICES, None)
         batch = Batch.of(inputs)
         if indices is not None:  # if the model has another number of rows, it can't be followed
@@ -116,6 +160,28 @@ class ClipCallback(Callback, TrainerCallback):
 
     def _packed(self) -> str:
         return base64.b64encode(to_bytes(self._engines[0].state_dict())).decode()
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    while isinstance(optimizer, AcceleratedOptimizer):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _check_same_gradients(model: nn.Module, optimizer: Any) -> None:
+    """The Trainer clips the model's gradients, and we clip the optimizer's."""
+    theirs = {id(p): name for name, p in model.named_parameters() if p.grad is not None}
+    ours = {key for key, p in parameters_by_id(optimizer).items() if p.grad is not None}
+    if left_out := [name for key, name in theirs.items() if key not in ours]:
+        raise ValueError(
+            f"{listing(left_out)} had a gradient, which max_grad_norm counts, but the optimizer "
+            "doesn't train that. Freeze it with requires_grad_(False)."
+        )
+    if not ours <= theirs.keys():
+        raise ValueError(
+            "The optimizer trains a parameter that isn't the model's, and that max_grad_norm "
+            "leaves unclipped. Make it a part of the model."
+        )
 
 
 def _unpacked(packed: Any) -> dict[str, Any]:

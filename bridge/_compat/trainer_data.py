@@ -4,14 +4,49 @@ Each row's index travels with it, from the data set through the collator. So no 
 rank or resume needs to be understood. A DataLoader forbids a new data set, so that is forced.
 """
 
-from collections.abc import Callable, MutableMapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset, IterableDataset
 
+from funclip.bridge._compat.trainer_kinds import SFT, TRAINER, defined_by, is_a
+
 INDICES = "funclip_indices"  # the key in a batch
+# What a trainer's rows pass through before they are numbered, and whose code for that we know.
+_HANDLING_DATA = "__init__", "_prepare_dataset", "get_train_dataloader", "_get_dataloader"
+_KNOWN_TRAINERS = {
+    TRAINER,
+    SFT,
+    "transformers.Seq2SeqTrainer",
+    "trl.BaseTrainer",
+    "trl._BaseTrainer",
+    "funclip.PerExampleClipping",
+    "builtins.object",
+}
+_KNOWN_COLLATORS = "transformers.data.data_collator", "trl.trainer.sft_trainer"  # their modules
+
+
+class RowsKept:
+    """Whether a model gets a batch's own tensors. A trainer that makes others may move rows."""
+
+    def __init__(self, inputs: Mapping[str, Any]) -> None:
+        self._own = _stacked(inputs.values())
+        self._calls: list[bool] = []
+
+    def see_call(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.is_grad_enabled():
+            given = _stacked([*args, *kwargs.values()])
+            self._calls.append(bool(given) and all(map(self._is_own, given)))
+
+    def are_kept(self) -> bool:
+        return bool(self._calls) and all(self._calls)
+
+    def _is_own(self, given: torch.Tensor) -> bool:
+        if any(given is own for own in self._own):  # as usual, so that nothing waits for a device
+            return True
+        return any(_are_equal(given, own) for own in self._own)
 
 
 def send_indices_along(loader: Any, trainer: Any) -> None:
@@ -21,7 +56,8 @@ def send_indices_along(loader: Any, trainer: Any) -> None:
         return
     if (indices := _rows_as_given(trainer, len(loader.dataset))) is not None:
         vars(loader)["dataset"] = _Numbered(loader.dataset, indices)
-        loader.collate_fn = _Collator(loader.collate_fn)
+        is_known = getattr(trainer.data_collator, "__module__", None) in _KNOWN_COLLATORS
+        loader.collate_fn = _Collator(loader.collate_fn, is_known)
 
 
 def _rows_as_given(trainer: Any, count: int) -> Sequence[int] | None:
@@ -30,12 +66,15 @@ def _rows_as_given(trainer: Any, count: int) -> Sequence[int] | None:
     TRL's SFTTrainer packs, or else truncates, drops the rows that this leaves without labels, and
     shuffles. Truncating makes a new table, and the other two only index it.
     """
-    settings = trainer.args
-    if not hasattr(trainer.train_dataset, "__len__") or count != len(trainer.train_dataset):
-        return None  # a subclass has made a loader of something else
-    if getattr(trainer, "_skip_prepare_dataset", True):
+    if not all(_KNOWN_TRAINERS.issuperset(defined_by(trainer, x)) for x in _HANDLING_DATA):
+        return None
+    if not is_a(trainer, SFT):
         return range(count)
-    if settings.packing or (settings.max_length is None and settings.shuffle_dataset):
+    settings = trainer.args
+    if (settings.dataset_kwargs or {}).get("skip_prepare_dataset") or trainer._is_vision_dataset:
+        return range(count)
+    is_shuffled = getattr(settings, "shuffle_dataset", False)
+    if settings.packing or (settings.max_length is None and is_shuffled):
         return None
     table = None if settings.max_length is None else trainer.train_dataset._indices
     return range(count) if table is None else table.column(0).to_numpy()
@@ -60,26 +99,52 @@ class _Numbered(Dataset[tuple[int, Any]]):
 
 
 class _Collator:
-    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, collate: Callable[[list[Any]], Any], keeps_order: bool) -> None:
         self._collate = collate
+        self._keeps_order = keeps_order
 
     def __call__(self, numbered: list[tuple[int, Any]]) -> Any:
         rows = [row for _, row in numbered]
-        lengths = [len(row["input_ids"]) for row in rows if _has(row, "input_ids")]
+        # Ahead of the collator, which may sort the list or change a row.
+        fields = None if self._keeps_order else list(map(_numeric_fields, rows))
         batch = self._collate(rows)
-        if isinstance(batch, MutableMapping) and not _is_reordered(lengths, batch):
+        if isinstance(batch, MutableMapping) and (fields is None or _shows_order(fields, batch)):
             batch[INDICES] = torch.tensor([index for index, _ in numbered])
         return batch
 
 
-def _is_reordered(lengths: list[int], batch: Any) -> bool:
-    """Some collators sort their rows by length."""
-    mask = batch.get("attention_mask")
-    if not (isinstance(mask, torch.Tensor) and mask.ndim == 2 and len(mask) == len(lengths)):
+def _numeric_fields(row: Any) -> dict[str, torch.Tensor]:
+    fields = {}
+    for key, value in row.items() if isinstance(row, Mapping) else ():
+        with suppress(TypeError, ValueError, RuntimeError):  # a text, an image, a ragged list
+            fields[key] = torch.as_tensor(value).detach().flatten().clone()
+    return fields
+
+
+def _shows_order(rows: list[dict[str, torch.Tensor]], batch: Mapping[str, Any]) -> bool:
+    """Whether the fields that lie in the batch row for row are enough to tell the rows apart."""
+    keys = [key for key in batch if _lies_in_order([row.get(key) for row in rows], batch[key])]
+    contents = {tuple(row[key].view(torch.uint8).numpy().tobytes() for key in keys) for row in rows}
+    return len(contents) == len(rows)
+
+
+def _lies_in_order(values: list[Any], stacked: Any) -> bool:
+    """Each in its own row, with any padding after it or before it."""
+    if not isinstance(stacked, torch.Tensor) or stacked.shape[:1] != (len(values),):
         return False
-    pairs = sorted(zip(lengths, mask.count_nonzero(1).tolist(), strict=True))
-    return any(after > next_after for (_, after), (_, next_after) in pairwise(pairs))
+    for value, padded in zip(values, stacked.cpu(), strict=True):
+        if value is None or len(value) > padded.numel():
+            return False
+        flat = padded.flatten()
+        ends = flat[: len(value)], flat[len(flat) - len(value) :]
+        if not any(_are_equal(end, value) for end in ends):
+            return False
+    return True
 
 
-def _has(row: Any, key: str) -> bool:
-    return hasattr(row, "keys") and key in row
+def _stacked(values: Iterable[Any]) -> list[torch.Tensor]:
+    return [x for x in values if isinstance(x, torch.Tensor) and x.ndim]
+
+
+def _are_equal(copy: torch.Tensor, original: torch.Tensor) -> bool:
+    return copy.shape == original.shape and copy.allclose(original.to(copy), 0, 0, equal_nan=True)

@@ -1,18 +1,34 @@
 """The trainers and training engines around an optimizer.
 
 Only the call stack shows most of them. And a Hugging Face Trainer's callbacks aren't given each
-loss, or a say in what it logs and saves, so those methods are patched.
+loss, or a say in what it logs and saves, so those methods are patched. Lightning has no hook at the
+point where it clips, and neither trainer has a way to skip a step.
 """
 
 import math
+import sys
 import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from funclip.bridge._compat.torch_amp import is_stepped_on_overflow
+
 HIDDEN = "keeps the gradients to itself, so funclip can't clip them. Use its own clipping."
 GRAD_NORM = "_get_grad_norm"  # the method in which the Trainer measures the gradients itself
+AFTER_CLOSURE = "_after_closure"  # in which Lightning's precision plugin runs the hooks, and clips
+OLDEST = {"transformers": (4, 57), "trl": (0, 24), "lightning": (2, 4)}
 _ZERO = "deepspeed.runtime.zero", "deepspeed.runtime.bf16_optimizer"
+
+
+def check_versions(trainer: object) -> None:
+    """Of the packages that its classes come from."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(trainer).__mro__}
+    for package in sorted(packages & OLDEST.keys()):
+        version = sys.modules[package].__version__
+        if tuple(map(int, version.split(".")[:2])) < OLDEST[package]:
+            oldest = ".".join(map(str, OLDEST[package]))
+            raise ValueError(f"funclip needs {package} {oldest} or later, and this is {version}.")
 
 
 def check_not_hiding(optimizer: Any) -> None:
@@ -56,6 +72,16 @@ def tell_accelerate_of_overflow() -> None:
     """It takes a scaler's call of `step` for a step that was taken, and moves the schedule."""
     if optimizer := calling("AcceleratedOptimizer", "accelerate"):
         optimizer._accelerate_step_called = False
+
+
+def pass_over_step(accelerated: Any) -> None:
+    """All that the `step` of Accelerate's optimizer does, but for the step itself."""
+    if (scaler := getattr(accelerated, "scaler", None)) is None:
+        return
+    scale = scaler.get_scale()
+    scaler.update()
+    has_overflowed = scaler.get_scale() < scale
+    accelerated._is_overflow = has_overflowed and not is_stepped_on_overflow(accelerated.optimizer)
 
 
 def calling(name: str, *packages: str) -> Any:

@@ -84,7 +84,7 @@ class InnerOptimizers:
 
     def __init__(self, optimizers: list[Optimizer]) -> None:
         self._steps = [StepMethod(optimizer) for optimizer in optimizers]
-        self._is_known = all(map(_is_from_torch, optimizers))
+        self._is_known = all(map(is_from_torch, optimizers))
         # Whether it moves the weights before its last pass, so that a skip must put them back.
         self._moves_early = isinstance(optimizers[0], torch.optim.LBFGS)
 
@@ -158,7 +158,7 @@ class InnerOptimizers:
             )
 
 
-def _is_from_torch(optimizer: object) -> bool:
+def is_from_torch(optimizer: object) -> bool:
     """A subclass is not: it may step in another way."""
     return type(optimizer).__module__.startswith("torch.optim.")
 

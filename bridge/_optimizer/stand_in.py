@@ -21,7 +21,7 @@ def check_wrappable(optimizer: Any) -> None:
     check_not_hiding(optimizer)
 
 
-def is_other_step(name: str) -> bool:
+def _is_other_step(name: str) -> bool:
     """Whether a method is such as `first_step` of a sharpness-aware optimizer."""
     is_accessor = name.startswith(("_", "get_", "set_"))
     return name.endswith("_step") and not (is_accessor or hasattr(torch.optim.Optimizer, name))
@@ -86,7 +86,7 @@ class OptimizerWrapper(torch.optim.Optimizer):
         if name.startswith("_"):
             raise AttributeError(name)
         attribute = getattr(self._optimizer, name)
-        return partial(_refuse, name) if callable(attribute) and is_other_step(name) else attribute
+        return partial(_refuse, name) if callable(attribute) and _is_other_step(name) else attribute
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Schedulers set `step` on us, and a scaler the other two.

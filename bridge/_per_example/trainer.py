@@ -1,21 +1,28 @@
 """Per-example clipping in the Hugging Face Trainer."""
 
-import math
 from collections import deque
-from collections.abc import Callable, Mapping
-from itertools import product
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_pt_utils import LabelSmoother
 
 from funclip._per_example.choices import auto_limit, check_options
-from funclip.bridge._compat.trainers import patch, unpatch
+from funclip.bridge._compat.trainer_kinds import (
+    check_can_clip_examples,
+    check_one_document_a_row,
+    has_only_trl_s_fused_loss,
+)
+from funclip.bridge._compat.trainers import check_versions, patch, unpatch
 from funclip.bridge._per_example.backward import Report, weighted_backward
+from funclip.bridge._per_example.splitting import LossTerms
 
-_IGNORED, _RECENT = -100, 256  # a label that doesn't count; examples, for the median of "auto"
+_IGNORED = -100  # a label that doesn't count
+_RECENT = 256  # examples, for the median of "auto"
 
 
 class PerExampleClipping:
@@ -31,104 +38,122 @@ class PerExampleClipping:
 
     Attributes:
         example_report: of the last micro-batch.
+
+    Notes:
+        - It trains on the loss that the trainer computes, be that the model's or your own. That
+          must be linear in one set of terms: those of a `.mean()`, or of torch's `cross_entropy`,
+          `nll_loss`, `mse_loss`, `l1_loss`, `smooth_l1_loss`, `huber_loss` or binary cross-entropy.
+          An example's own loss is the weighted mean of its terms. Any other loss is refused.
+        - The batch must have "labels", with a row for each example.
     """
 
     max_norm: float | Literal["auto"] = "auto"
     example_report: Report | None = None
+    label_smoother: Any
+    _loss_terms: LossTerms | None = None  # during a training step
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if Trainer in cls.__mro__[: cls.__mro__.index(PerExampleClipping)]:
+            raise TypeError("Put PerExampleClipping ahead of the trainer, or it would do nothing.")
 
     def __init__(
-        self, *args: Any, max_norm: float | Literal["auto"] | None = None, **kwargs: Any
+        self: Any, *args: Any, max_norm: float | Literal["auto"] | None = None, **kwargs: Any
     ) -> None:
         self.max_norm = self.max_norm if max_norm is None else max_norm
         check_options(self.max_norm, "sum")
+        check_versions(self)
         super().__init__(*args, **kwargs)
-        self._recent_norms: deque[float] = deque(maxlen=_RECENT)
-        self._divisor_kind = 0  # as last seen, for a batch whose loss is NaN
+        check_can_clip_examples(self)
+        self._recent_norms = deque[float](maxlen=_RECENT)
+        if type(self.label_smoother) is LabelSmoother:
+            self.label_smoother = _LabelSmoother(**vars(self.label_smoother))
+        self.add_callback(_CheckClipped(self))
 
-    def example_losses(self: Any, outputs: Any, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Each example's own mean loss, and how many terms of the batch's mean are its own.
+    def compute_loss(
+        self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Tensor | tuple[Tensor, Any]:
+        wants_outputs = args[0] if args else kwargs.get("return_outputs", False)
+        if self._loss_terms is None or not has_only_trl_s_fused_loss(self):
+            return super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+        # TRL fuses the head into a kernel that hides its products. This is that loss without it.
+        outputs = model(**{**inputs, "use_cache": False})
+        loss = outputs.loss
+        tokens_in_step = args[1] if len(args) > 1 else kwargs.get("num_items_in_batch")
+        if tokens_in_step is not None:
+            ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+            tokens = (inputs["labels"][:, 1:] != _IGNORED).sum()
+            loss = loss.where(tokens > 0, 0) * (ranks * tokens / tokens_in_step.clamp(min=1))
+        return (loss, outputs) if wants_outputs else loss
 
-        This knows cross-entropy, by token or by example, and the heads for regression and for
-        several labels. Override it for another loss.
-        """
-        logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
-        if logits is None or labels is None:
-            raise ValueError('PerExampleClipping needs "labels", and "logits" among the outputs.')
-        model = self.accelerator.unwrap_model(self.model)
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT's
-        logits, labels = logits.float(), labels.to(logits.device)
-        if labels.is_floating_point():
-            kind = getattr(getattr(model, "config", None), "problem_type", None)
-            has_several = kind == "multi_label_classification"
-            error = F.binary_cross_entropy_with_logits if has_several else F.mse_loss
-            errors = error(logits.view_as(labels), labels.float(), reduction="none")
-            return errors.reshape(len(labels), -1).mean(1), labels.new_ones(len(labels))
-        if labels.ndim > 1 and type(model).__name__.endswith(("ForCausalLM", "LMHeadModel")):
-            labels = F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
-        smoothing = self.args.label_smoothing_factor
-        each = F.cross_entropy(
-            logits.flatten(0, -2), labels.flatten(), reduction="none", label_smoothing=smoothing
-        )
-        counts = (labels != _IGNORED).reshape(len(labels), -1).sum(1)
-        return each.view(len(labels), -1).sum(1) / counts.clamp(min=1), counts
-
-    def compute_loss(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        # TRL's own fuses the head into a kernel, which gives no logits and hides its products.
-        if model.training and getattr(self.args, "loss_type", None) is not None:
-            return Trainer.compute_loss(self, model, inputs, *args, **kwargs)
-        return super().compute_loss(model, inputs, *args, **kwargs)  # type: ignore[misc]
+    @contextmanager
+    def compute_loss_context_manager(self) -> Iterator[None]:
+        own = super().compute_loss_context_manager()  # type: ignore[misc]
+        with own, self._loss_terms or nullcontext():
+            yield
 
     def training_step(self: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The trainer's own, but for the call of `backward`."""
-        if self.is_deepspeed_enabled or getattr(self.args, "loss_type", None) == "dft":
-            raise ValueError('PerExampleClipping works with neither DeepSpeed nor loss_type="dft".')
-        labels, outputs = inputs.get("labels"), list[Any]()
+        if "labels" not in inputs:
+            raise ValueError('PerExampleClipping counts the examples by the batch\'s "labels".')
+        check_one_document_a_row(inputs, "PerExampleClipping")
+        examples = len(inputs["labels"])
 
         def backward(_: Callable[..., None], loss: Tensor, **__: Any) -> None:
-            if len(outputs) != 1:
-                raise ValueError("PerExampleClipping needs a loss from one call of the model.")
-            losses, counts = self.example_losses(outputs.pop(), labels)
-            loss.detach_()  # which frees what only the trainer's loss had saved
-            weights = self._weights(losses, counts, loss, num_items_in_batch)
-            scaler = self.accelerator.scaler
+            losses, weights = self._loss_terms.split(loss, examples)
+            weights = weights / self.accelerator.gradient_accumulation_steps
             self.example_report = weighted_backward(
-                losses, model, self._limit, weights, scaler, needs_one=False
+                losses, model, self._limit, weights, self.accelerator.scaler, needs_one=False
             )
 
+        self._loss_terms = LossTerms()
+        self.example_report = None
         patch(self.accelerator, "backward", backward)
         try:
-            with model.register_forward_hook(lambda *call: outputs.append(call[-1])):
-                return super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
+            return super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
         finally:
             unpatch(self.accelerator)
+            self._loss_terms = None
 
-    def _weights(self: Any, losses: Tensor, counts: Tensor, loss: Tensor, items: Any) -> np.ndarray:
-        """Of each example in the trainer's `loss`. Models differ in what they divide by."""
-        terms, own = counts.numpy(force=True).astype(float), losses.numpy(force=True).astype(float)
-        accumulated, ranks = (
-            self.current_gradient_accumulation_steps,
-            self.accelerator.num_processes,
-        )
-        bases = [terms.sum()] if items is None else [float(items), terms.sum()]
-        outer = [accumulated, 1] if items is None else [1 / ranks, 1, accumulated]
-        divisors = [max(base, 1) * factor for base, factor in product(bases, outer)]
-        total, expected = float(own[terms > 0] @ terms[terms > 0]), float(loss)
-        if math.isfinite(total) and math.isfinite(expected) and total:
-            errors = [
-                abs(total / divisor - expected) / abs(total / divisor) for divisor in divisors
-            ]
-            is_half = any(p.itemsize == 2 for p in self.model.parameters())
-            if min(errors) > (2e-2 if is_half else 1e-4):
-                raise ValueError(
-                    f"The trainer's loss, {expected:.6g}, is no mean of the examples' losses. For "
-                    "a loss of your own, override example_losses. One that mixes the examples, as "
-                    "load balancing does, can't be clipped."
-                )
-            self._divisor_kind = int(np.argmin(errors))
-        return terms / divisors[self._divisor_kind] / self.accelerator.gradient_accumulation_steps
-
-    def _limit(self, norms: np.ndarray) -> float:
+    def _limit(self: Any, norms: np.ndarray) -> float:
         if self.max_norm != "auto":
             return self.max_norm
         self._recent_norms.extend(norms[np.isfinite(norms) & (norms > 0)].tolist())
         return auto_limit(np.array(self._recent_norms), np)
+
+
+class _CheckClipped(TrainerCallback):
+    def __init__(self, trainer: PerExampleClipping) -> None:
+        self._trainer = trainer
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        if self._trainer.example_report is None:
+            raise RuntimeError(
+                "This step has passed PerExampleClipping by. A training_step of your own must "
+                "call super().training_step, or lie beneath the mixin and use accelerator.backward."
+            )
+
+
+class _LabelSmoother(LabelSmoother):
+    """The Trainer's own adds up two sums. This is the same loss, as one."""
+
+    def __call__(
+        self,
+        model_output: Any,
+        labels: Tensor,
+        shift_labels: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor:
+        logits = model_output["logits"] if isinstance(model_output, dict) else model_output[0]
+        if shift_labels:
+            labels = F.pad(labels[..., 1:], (0, 1), value=self.ignore_index)
+        total = F.cross_entropy(
+            logits.flatten(0, -2).float(),
+            labels.flatten(),
+            ignore_index=self.ignore_index,
+            reduction="sum",
+            label_smoothing=self.epsilon,
+        )
+        if num_items_in_batch is None:
+            num_items_in_batch = (labels != self.ignore_index).sum()
+        return total / num_items_in_batch

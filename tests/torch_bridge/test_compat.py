@@ -91,6 +91,13 @@ def test_the_trainer_has_the_methods_that_we_patch():
     transformers, compat = need("transformers"), need("funclip.bridge._compat.trainers")
     assert f"self.{compat.GRAD_NORM}(" in inspect.getsource(transformers.Trainer)
     assert "self.state.save_to_json(" in inspect.getsource(transformers.Trainer)
+
+
+def test_lightning_clips_last_in_the_method_that_we_patch():
+    compat = need("funclip.bridge._compat.trainers")
+    method = getattr(need("lightning.pytorch").plugins.Precision, compat.AFTER_CLOSURE)
+    before, _ = inspect.getsource(method).split("self._clip_gradients(")
+    assert before.count('"on_before_optimizer_step"') == 2
     owner = SimpleNamespace(method=abs)
     for _ in range(2):
         compat.patch(owner, "method", lambda original, x: original(x) + 1)

@@ -109,6 +109,6 @@ def test_a_loss_that_mixes_the_examples_is_refused(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 32}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
     model = hf.MixtralForCausalLM(hf.MixtralConfig(**sizes, **heads, output_router_logits=True))
-    with pytest.raises(ValueError, match="no mean of the examples' losses"):
+    with pytest.raises(ValueError, match="output_router_logits=False"):
         trained(tmp_path, model, TEXTS, collator=padded, limit=1.0)
     assert all(p.grad is None for p in model.parameters())

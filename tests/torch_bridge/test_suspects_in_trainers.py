@@ -96,7 +96,7 @@ def test_trl_s_packed_rows_have_no_index_and_flattened_ones_are_refused(tmp_path
     options = {"sft": tokenizer(), "packing": True, "packing_strategy": "wrapped", "max_length": 32}
     _, callback = trained(tmp_path, language_model(), data, **options)
     assert {x.index for x in callback.suspects()} == {None}
-    with pytest.raises(ValueError, match="examples on the first axis"):
+    with pytest.raises(ValueError, match="batch is flattened"):
         trained(
             tmp_path, language_model(), data, sft=tokenizer(), padding_free=True, max_length=None
         )
