@@ -1,11 +1,14 @@
 """The oracle for `clipped_backward`: a loop over the examples, clipped in float64."""
 
 import numpy as np
+import pytest
 import torch
 from oracles import true_norm, wide
 from per_example import assert_same_gradient, clipped_mean
 
 from funclip import bridge
+
+quietly = pytest.mark.filterwarnings("ignore:clipped_backward has no quick way")
 
 
 def trained(model):
@@ -32,5 +35,21 @@ def compare(model, losses, x, tolerance=2e-5, bad=None):
         examples[bad] = [np.zeros_like(g) for g in examples[bad]]
     model.zero_grad()
     report = bridge.clipped_backward(losses(x), model, limit := np.nanmedian(norms))
+    np.testing.assert_allclose(report.grad_norms, norms, tolerance)
+    assert_same_gradient(grads_of(model), clipped_mean(examples, limit), tolerance)
+
+
+def compare_by_loss(model, losses, tolerance=1e-6):
+    """For examples that aren't the rows of a batch: one plain backward pass for each loss."""
+    weights = trained(model)
+    each = (
+        torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)
+        for loss in losses()
+    )
+    examples = [list(map(wide, grads)) for grads in each]
+    norms = list(map(true_norm, examples))
+    limit = np.mean(norms) or 1.0
+    model.zero_grad()
+    report = bridge.clipped_backward(losses(), model, limit)
     np.testing.assert_allclose(report.grad_norms, norms, tolerance)
     assert_same_gradient(grads_of(model), clipped_mean(examples, limit), tolerance)

@@ -118,7 +118,7 @@ def _scattered(table: Tensor, places: dict[int, np.ndarray], owners: Owners) -> 
 
     Where one axis is enough to tell the owner, the zeros beside a value count as its owner's.
     """
-    for axes in (*([axis] for axis in places), list(places)):
+    for axes in (*([axis] for axis in places), sorted(places)):
         *index, values = np.broadcast_arrays(*(places[axis] for axis in axes), owners)
         index, values = [x[values != NOBODY] for x in index], values[values != NOBODY]
         result = np.full([table.shape[axis] for axis in axes], NOBODY)

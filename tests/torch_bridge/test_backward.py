@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from awkward import MODELS, TOKENS, VOCABULARY, D, chain, custom, floats, ids, linear, next_token
-from looping import by_loop, compare, grads_of, trained
+from looping import by_loop, compare, compare_by_loss, grads_of, quietly, trained
 from oracles import true_norm, wide
 from peers import need
 from per_example import assert_same_gradient, clipped_mean
@@ -74,7 +74,7 @@ class Shuffled(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-@pytest.mark.filterwarnings("ignore:clipped_backward has no quick way")
+@quietly
 @pytest.mark.parametrize("seed", range(40))
 def test_random_programs(seed):
     rng = random.Random(seed)
@@ -98,6 +98,68 @@ def test_random_programs(seed):
         x[first, 1:] *= torch.nan if trouble == "NaN" else 1
         with Shuffled():
             compare(model, losses, x, 3e-4, bad=first if trouble == "NaN" else None)
+
+
+def columns(x):
+    return torch.randperm(x.shape[1])
+
+
+def along_rows(x):
+    return torch.rand(x.shape[:2]).argsort(1)[..., None].expand_as(x)
+
+
+# Each gives every token a new place, or keeps it where it is, so that documents stay apart.
+MOVES = [
+    lambda x: x[:, columns(x)],
+    lambda x: x[torch.randperm(len(x))],
+    lambda x: x.index_select(1, columns(x)),
+    lambda x: x.transpose(0, 1),
+    lambda x: x.permute(2, 0, 1)[..., columns(x)].permute(1, 2, 0),
+    lambda x: x.mT[torch.randperm(len(x))[:, None], :, columns(x)],
+    lambda x: x[torch.arange(len(x))[:, None], along_rows(x)[..., 0]],
+    lambda x: x.gather(1, along_rows(x)),
+    lambda x: torch.zeros_like(x).scatter(1, along_rows(x), x),
+    lambda x: torch.zeros_like(x).index_add(1, columns(x), x),
+    lambda x: torch.zeros_like(x).index_copy(1, columns(x), x),
+    lambda x: x[torch.ones(x.shape[:2], dtype=bool)].view(x.shape[1], len(x), -1),
+    lambda x: x.roll(1, 1).flip(0),
+    lambda x: torch.cat([x[:, 1:], x[:, :1]], 1),
+    lambda x: torch.stack(x.unbind(1)),
+    lambda x: F.pad(x, (0, 0, 1, 0))[:, 1:],
+]
+
+
+@quietly
+@pytest.mark.parametrize("seed", range(60))
+def test_random_programs_on_several_documents_in_a_row(seed):
+    """The examples vary along two axes."""
+    rng = random.Random(seed)
+    moves = [MOVES[seed % len(MOVES)], *rng.choices(MOVES, k=2)]
+    rng.shuffle(moves)
+    model = nn.ModuleList(nn.Linear(4, 4) for _ in moves).double()
+    shape = rng.randint(2, 4), rng.randint(2, 5)
+    count = rng.randint(3, 6)
+    documents = torch.tensor(sorted(rng.choices(range(count), k=shape[0] * shape[1])))
+    tokens = torch.randn(*shape, 4).double() * 2.0 ** documents.view(*shape, 1)
+
+    def losses():
+        torch.manual_seed(seed)
+        x = torch.cat([tokens, documents.view(*shape, 1)], 2)  # each token bears its document
+        for move, layer in zip(moves, model, strict=True):
+            x = move(torch.cat([layer(x[..., :4]).asinh(), x[..., 4:]], 2))
+        each = x[..., :4].square().sum(2).flatten()
+        return each.new_zeros(count).index_add(0, x[..., 4].flatten().long(), each)
+
+    compare_by_loss(model, losses)
+
+
+@pytest.mark.parametrize(
+    "pick", [lambda h, at: h[:, at], lambda h, at: h.index_select(1, at)], ids=["index", "select"]
+)
+def test_the_last_tokens_of_two_documents_in_a_row(pick):
+    model, x = linear().double(), torch.randn(2, 6, D).double()
+    x[0, :3] *= 30
+    compare_by_loss(model, lambda: pick(model(x), torch.tensor([2, 5])).square().sum(2).flatten())
 
 
 @pytest.mark.parametrize(

@@ -6,15 +6,13 @@ import weakref
 import pytest
 import torch
 from awkward import TOKENS, D, chain, custom, floats, ids, linear
-from looping import compare
+from looping import compare, quietly
 from peers import need
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from funclip import bridge
-
-quietly = pytest.mark.filterwarnings("ignore:clipped_backward has no quick way")
 
 
 def function(forward, backward):
