@@ -56,3 +56,20 @@ def hooks_held_back(tensors: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for hooks, functions in held:
             hooks.update(functions)
+
+
+def has_other_hooks(handle: Any) -> bool:
+    """Whether the node on which this hook was registered has more of its kind."""
+    return len(handle.hooks_dict_ref()) > 1
+
+
+def heed_conjugates() -> None:
+    """Until a mode's handler returns. In there, torch takes `x.conj()` for `x`, even in kernels."""
+    torch._C._dispatch_tls_set_dispatch_key_excluded(torch._C.DispatchKey.Conjugate, False)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(torch._C.DispatchKey.Negative, False)
+
+
+def reshape_(x: Tensor, like: Tensor) -> None:
+    """For tensors `without_values`, which would otherwise be asked how."""
+    with torch._C._DisableTorchDispatch():
+        x.as_strided_(like.shape, like.stride())

@@ -30,6 +30,11 @@ from funclip.bridge._per_example.trace import Trace
 from funclip.bridge._per_example.unsummed import Unsummed
 
 _ROUNDING = 1.05  # more than bfloat16 can add to a norm that isn't doubtful
+_SHARED = (
+    " Each example is compared there with rows that were encoded for all. If those come from the "
+    "batch, as in a contrastive loss, the examples mix: each loss is clipped, but an example also "
+    "acts through the others' losses. If they are constants, make them a buffer of the module."
+)
 
 
 class Report(NamedTuple):
@@ -122,7 +127,7 @@ def weighted_backward(
 
     without_autocast = torch.autocast(losses.device.type, enabled=False)
     with refusing_together(source, graph.parameters), torch.no_grad(), without_autocast:
-        batch = _measured(flat, graph, named, upload(seeds, flat.device), mask)
+        batch = _measured(flat, graph, source, named, upload(seeds, flat.device), mask)
         norms = batch.norms / np.where(mask, seeds.double().numpy(), 1)
         limit, values = float(choose_limit(norms)), flat.cpu().double().numpy(force=True)
         is_kept, factor = example_factors(norms, limit, mask, values, scale != 1, needs_one, np)
@@ -150,7 +155,12 @@ class _Whole:
 
 
 def _measured(
-    losses: Tensor, graph: Graph, named: dict[str, Tensor], seeds: Tensor, mask: np.ndarray
+    losses: Tensor,
+    graph: Graph,
+    source: Parameters,
+    named: dict[str, Tensor],
+    seeds: Tensor,
+    mask: np.ndarray,
 ) -> ExampleGradients | _Whole:
     if len(losses) < 2:
         pairs = zip(graph.parameters, _gradients(losses, graph, named, seeds), strict=True)
@@ -164,7 +174,7 @@ def _measured(
     pairs = zip(graph.parameters, grads, strict=True)
     gradients = [_by_example(trace, p, grad) for p, grad in pairs if grad is not None]
     del grads, pairs  # or the factors would stay until all the sums are made
-    _warn_if_slow(trace, named)
+    _warn_if_slow(trace, source, named)
     batch = ExampleGradients(gradients, mask, losses.device)
     if trace.has_strays:  # blame the examples whose loss is bad, or failing those, all
         is_bad = ~losses.isfinite().numpy(force=True)
@@ -203,13 +213,20 @@ def _by_example(trace: Trace, parameter: Tensor, grad: Tensor) -> Gradient:
     return Gradient(unsummed.terms, parameter, unsummed.is_sparse_table)
 
 
-def _warn_if_slow(trace: Trace, named: dict[str, Tensor]) -> None:
+def _warn_if_slow(trace: Trace, source: Parameters, named: dict[str, Tensor]) -> None:
+    if trace.shared and isinstance(source, nn.Module):  # what the model holds is not the batch
+        for x in (*source.parameters(), *source.buffers()):
+            if x.layout == torch.strided:
+                trace.shared.pop(x.untyped_storage(), None)
+    for operator, node in trace.shared.values():
+        trace.slow[operator].append(node)
     if trace.slow:
         below = leaves_below(node for nodes in trace.slow.values() for node in nodes)
         names = [name for name, p in named.items() if id(p) in below]
         warnings.warn(
             f"clipped_backward has no quick way through {', '.join(trace.slow)}, on the way to "
-            f"{listing(names)}. The result is exact, but that runs once for each example.",
+            f"{listing(names)}. The result is exact, but that runs once for each example."
+            + (_SHARED if trace.shared else ""),
             stacklevel=6,
         )
 

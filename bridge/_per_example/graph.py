@@ -16,14 +16,23 @@ _REFUSED = {
         "the model without torch.compile, or pass a scalar loss to clip the batch as one example."
     ),
 }
-_WRITE_INTO_VIEWS = "torch::autograd::CopySlices", "AsStridedBackward0"
+# Most of a graph. Their operators can always be followed, so they are spared the cost of hooks.
+_PLAIN = {
+    f"{name}Backward0"
+    for names in (
+        "View UnsafeView Clone ToCopy T Transpose Permute Expand Unsqueeze Slice Select Split Cat",
+        "Add Mul Div Neg Pow Rsqrt Mm Addmm Bmm Convolution Embedding NativeLayerNorm",
+        "Relu Gelu Silu Tanh Sigmoid Softmax",
+    )
+    for name in names.split()
+}
 
 
 class Graph(NamedTuple):
     parameters: list[Tensor]  # those that the losses depend on
     other_leaves: list[Tensor]
     custom: list[Any]  # the nodes of custom functions
-    in_place: list[Any]  # those of torch's own that write a gradient into a buffer
+    unusual: list[Any]  # the others that may have to run again for each example
 
 
 def read_graph(losses: Tensor, parameters: Sequence[Tensor]) -> Graph:
@@ -34,8 +43,8 @@ def read_graph(losses: Tensor, parameters: Sequence[Tensor]) -> Graph:
         elif isinstance(node, BackwardCFunction):
             _check_custom(node, losses.numel())
             graph.custom.append(node)
-        elif node.name() in _WRITE_INTO_VIEWS:
-            graph.in_place.append(node)
+        elif node.name() not in _PLAIN:
+            graph.unusual.append(node)
     return graph
 
 

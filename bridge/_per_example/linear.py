@@ -19,12 +19,13 @@ _TERMS: dict[str, slice] = {
     "copy": slice(1, 2),
 }
 _PRODUCTS = "mul", "mm", "bmm", "mv"
+_LINEAR_IN_FIRST = "div", "xlogy", "special_xlog1py"
 _STATISTICS = "norm", "max", "min", "count_nonzero", "any", "all", "var", "std", "median"
 
 
 def is_product_of_cotangents(name: str, args: Sequence[Any], cotangents: list[Tensor]) -> bool:
-    is_divisor = name == "div" and any(x is args[1] for x in cotangents)
-    return is_divisor or (name in _PRODUCTS and len(cotangents) > 1)
+    is_second = name in _LINEAR_IN_FIRST and any(x is args[1] for x in cotangents)
+    return is_second or (name in _PRODUCTS and len(cotangents) > 1)
 
 
 def is_never_linear(operator: Any, name: str) -> bool:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterable
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 import torch
@@ -41,9 +41,14 @@ class _Label:
 
 
 class Ledger:
-    """Layers repeat their shapes, so most reads and writes are found in a dict."""
+    """Layers repeat their shapes, so most reads and writes are found in a dict.
+
+    Attributes:
+        looked_up: the memory of tables whose rows may have one owner only by luck of the indices.
+    """
 
     def __init__(self) -> None:
+        self.looked_up: WeakSet[Any] = WeakSet()
         self._labels: WeakKeyDictionary[Any, _Label | Spoiled] = WeakKeyDictionary()
         self._reads: dict[tuple[Any, ...], Owners] = {}
         self._writes: dict[tuple[Any, ...], _Label] = {}
@@ -59,6 +64,9 @@ class Ledger:
         self._labels[x.untyped_storage()] = cause
 
     def read(self, x: Tensor) -> Owners:
+        """Raises `Tangled` if the two parts of a complex value are different examples'."""
+        if x.is_complex():
+            return collapsed(self.read(as_real(x)), [-1])[..., 0]
         label = self._labels[x.untyped_storage()]
         key = label, x.shape, x.stride(), x.storage_offset(), x.itemsize
         if key not in self._reads:
@@ -68,6 +76,9 @@ class Ledger:
 
     def write(self, x: Tensor, owners: Owners) -> None:
         storage, owners = x.untyped_storage(), with_axes(owners, x.ndim)
+        if x.is_complex():
+            x = as_real(x)
+            owners = owners[..., None]
         if x.nbytes == storage.nbytes():
             key = owners.shape, owners.tobytes(), x.shape, x.stride(), x.itemsize
             if key not in self._writes:
@@ -78,6 +89,20 @@ class Ledger:
         if isinstance(old, Spoiled) or (old and np.array_equal(self.read(x), owners)):
             return
         self._labels[storage] = _written(old, x, compact(owners))
+
+    def only(self, example: int, x: Tensor) -> Tensor:
+        """A copy with zeros for all the others, even where those are NaN."""
+        if not x.is_complex():
+            return x.where(upload(self.read(x) == example, x.device), 0)
+        share = torch.view_as_complex(self.only(example, as_real(x)).contiguous())
+        return share.conj_physical() if x.is_conj() else share
+
+
+def as_real(x: Tensor) -> Tensor:
+    """Its memory, with a last axis for the two parts if it is complex."""
+    if not x.is_complex():
+        return x
+    return torch.view_as_real(x.conj() if x.is_conj() else x)
 
 
 def _axes(x: Tensor) -> list[tuple[int, int]]:
@@ -162,11 +187,6 @@ def merged(first: Owners, *others: Owners) -> Owners:
                 raise Tangled
             first = np.asarray(np.maximum(first, other))
     return first
-
-
-def only(example: int, x: Tensor, owners: Owners) -> Tensor:
-    """A copy with zeros for all the others, even where those are NaN."""
-    return x.where(upload(owners == example, x.device), 0)
 
 
 class RowOwners:

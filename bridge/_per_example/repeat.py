@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funclip.bridge._grads.views import widen
-from funclip.bridge._per_example.owners import NOBODY, Ledger, Owners, RowOwners, only
+from funclip.bridge._per_example.owners import NOBODY, Ledger, Owners, RowOwners, as_real
 from funclip.bridge._per_example.sums import look_up
 from funclip.bridge._per_example.terms import Dense
 from funclip.bridge._per_example.unsummed import Unsummed, replaced, tensors_in
@@ -36,7 +36,7 @@ def for_each_example(
         if id(x) in sums:
             return sums[id(x)][i].clone()
         if ledger.has(x):
-            return only(i, x, ledger.read(x))
+            return ledger.only(i, x)
         return x.clone() if x.dtype == torch.uint8 else x  # cuDNN overwrites its workspace
 
     by_example, structure = [], None
@@ -46,12 +46,11 @@ def for_each_example(
         by_example.append(list(map(_Result, tensors_in([structure], {}))))
     by_result = list(zip(*by_example, strict=True))
     results = list(map(_joined, by_result))
-
-    # Rows that only move may end up in another example's place. A weight has no such axis.
-    owned = [(x.shape, ledger.read(x)) for x in tensors if id(x) not in sums and ledger.has(x)]
-    axes = {(a, shape[a]) for shape, owners in owned for a, n in enumerate(owners.shape) if n > 1}
+    sources = [x for x in tensors if isinstance(x, Unsummed)]
+    has_rows = any(id(x) not in sums and ledger.has(x) for x in tensors)
     for result in results:
-        result.may_mix = not axes.isdisjoint(enumerate(result.shape))
+        result.may_mix = any(x.may_mix for x in sources)
+        result.is_compared = has_rows or any(x.is_compared for x in sources)
     for result, total, each in zip(results, tensors_in([whole], {}), by_result, strict=False):
         _check_sum(result, total, each)
     remaining = iter(results)
@@ -95,12 +94,13 @@ def _check_sum(result: Unsummed, whole: Tensor, each: Sequence[_Result]) -> None
         raise DoesNotAddUp
 
 
-def as_unsummed(x: Tensor, owners: Owners, count: int) -> Unsummed:
-    """A tensor whose values have owners, as the sum of each one's share."""
-    if owners.size == 1 and owners.item() == NOBODY:
+def as_unsummed(x: Tensor, ledger: Ledger, count: int) -> Unsummed:
+    """A tensor whose values have owners, or are zeros, as the sum of each one's share."""
+    owners = ledger.read(as_real(x)) if ledger.has(x) else np.array(NOBODY)
+    if (owners == NOBODY).all():
         return Unsummed([Dense(x.new_zeros(count, 0))], x.shape, x.dtype)
     if x.ndim < 2 or not 1 < owners.size == len(owners) or x.is_complex():
-        return Unsummed.of(torch.stack([only(i, x, owners) for i in range(count)]), x.dtype)
+        return Unsummed.of(torch.stack([ledger.only(i, x) for i in range(count)]), x.dtype)
     start, end = np.flatnonzero(owners != NOBODY)[[0, -1]].tolist()
     rows, part = RowOwners(owners.ravel()[start : end + 1], count), x[start : end + 1]
     ids = torch.arange(len(part), device=x.device)
@@ -114,6 +114,8 @@ def separated(x: Unsummed) -> tuple[Tensor, Owners, bool] | None:
     says whether there are NaNs that can be traced to no example.
     """
     each = x.each()
+    if not x.numel():
+        return each.sum(0), np.array(NOBODY), False
     is_stray = ~each.isfinite().any(0)
     is_held = (each != 0) & ~is_stray
     if (is_held.sum(0) > 1).any():

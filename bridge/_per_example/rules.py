@@ -60,6 +60,12 @@ def pointwise(call: Call, *_: Any, **__: Any) -> Any:
     return call.run(merged(*map(call.owners, call.cotangents)))
 
 
+def of_one_example(call: Call) -> Any:
+    """For an operator that is given an axis of a scalar, which has none."""
+    each = (collapsed(call.owners(x), range(x.ndim)).reshape(()) for x in call.cotangents)
+    return call.run(merged(*each))
+
+
 def _copy(call: Call, _: Tensor, source: Tensor, *__: Any, **___: Any) -> Any:
     return call.run(call.owners(source))
 
@@ -86,7 +92,9 @@ def batched(call: Call, *_: Any, **__: Any) -> Any:
     return results
 
 
-def _unfold(call: Call, grad: Tensor, _: Any, axis: int, *__: Any) -> Any:
+def _unfold(call: Call, grad: Tensor, shape: Any, axis: int, *_: Any) -> Any:
+    if not shape:
+        return of_one_example(call)
     return call.run(collapsed(call.owners(grad), [axis % (grad.ndim - 1), -1])[..., 0])
 
 
@@ -156,8 +164,12 @@ def as_positions(indices: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 
 def _gather(call: Call, x: Tensor, axis: int, index: Tensor, **_: Any) -> Any:
+    if not x.ndim:
+        return of_one_example(call)
+    if not index.numel():  # which may have any shape
+        return call.run(np.array(NOBODY))
     owners = call.owners(x)
-    if owners.shape[axis] == 1:  # the index may be shorter along the other axes
+    if index.ndim and owners.shape[axis] == 1:  # the index may be shorter along the other axes
         return call.run(owners[tuple(map(slice, index.shape))])
     return call.run(_moved(call, x, range(x.ndim), lambda y: y.gather(axis, index.cpu())))
 
@@ -173,7 +185,7 @@ def _each(names: str, rule: Rule) -> dict[str, Rule]:
 # By the operator's name, which its in-place form shares.
 RULES: dict[str, Rule] = {
     **_each("add sub rsub mul div neg where masked_fill nan_to_num clone _to_copy", pointwise),
-    **_each("conj_physical _conj_physical complex", pointwise),
+    **_each("conj_physical _conj_physical complex xlogy special_xlog1py", pointwise),
     **_each("native_dropout_backward _prelu_kernel_backward", pointwise),
     **{
         f"{name}_backward": pointwise

@@ -22,7 +22,7 @@ from funclip.bridge._per_example.owners import (
     merged,
     with_axes,
 )
-from funclip.bridge._per_example.rules import Call, Rule, as_positions
+from funclip.bridge._per_example.rules import Call, Rule, as_positions, of_one_example
 from funclip.bridge._per_example.terms import Product, Term, cheapest
 from funclip.bridge._per_example.unsummed import Unsummed
 
@@ -54,7 +54,7 @@ def _matmul(call: Call, a: Tensor, b: Tensor, *_: Any, **__: Any) -> Any:
     for n, (of_rows, left, right) in enumerate(pairs):
         terms += product(RowOwners(of_rows, call.examples), left.T, right, offset=n * size)
     result = Unsummed(terms, (*a.shape[:-1], b.shape[-1]), a.dtype)
-    result.is_pairwise = (call.examples, call.examples) in (a.shape[-2:], b.shape[-2:])
+    result.is_compared = True
     return result
 
 
@@ -128,6 +128,12 @@ def _scattered(table: Tensor, places: dict[int, np.ndarray], owners: Owners) -> 
     raise Tangled
 
 
+def _put(call: Call, table: Tensor, places: dict[int, np.ndarray], owners: Owners) -> Tensor:
+    result = call.run(merged(call.owners(table), _scattered(table, places, owners)))
+    call.ledger.looked_up.add(result.untyped_storage())
+    return result
+
+
 def _index_put(
     call: Call, table: Tensor, indices: Any, grad: Tensor, adds: bool = False, *_: Any
 ) -> Any:
@@ -151,28 +157,38 @@ def _index_put(
         if owners.shape[its] > 1:
             places[axis] = along(np.arange(table.shape[axis]), its, ndim)
     with suppress(Tangled):
-        return call.run(merged(call.owners(table), _scattered(table, places, owners)))
+        return _put(call, table, places, owners)
     is_a_lookup = adds and axes == [0] and grad.shape == (*ids[0].shape, *table.shape[1:])
     if not is_a_lookup or call.ledger.has(table) or mutates(call.operator):
         raise Tangled
-    return look_up(call.rows(owners, ids[0].shape), ids[0], grad, table.shape)
+    result = look_up(call.rows(owners, ids[0].shape), ids[0], grad, table.shape)
+    result.is_compared = True
+    return result
 
 
 def _index_add(
     call: Call, table: Tensor, axis: int, ids: Tensor, grad: Tensor, alpha: float = 1
 ) -> Any:
-    return _index_put(call, table, [*[None] * (axis % table.ndim), ids], grad, alpha == 1)
+    if not table.ndim:
+        return of_one_example(call)
+    indices = [*[None] * (axis % table.ndim), ids.reshape(-1)]
+    return _index_put(call, table, indices, grad, alpha == 1)
 
 
 def _scatter(call: Call, table: Tensor, axis: int, index: Tensor, grad: Any, **kwargs: Any) -> Any:
-    owners = call.owners(grad) if isinstance(grad, Tensor) else np.full([1] * table.ndim, NOBODY)
-    owners = owners[tuple(map(slice, index.shape))]
+    if not table.ndim:
+        return of_one_example(call)
+    if not index.numel():  # which may have any shape
+        return call.run(call.owners(table))
+    index = torch.atleast_1d(index)
+    owners = call.owners(grad) if isinstance(grad, Tensor) else np.array(NOBODY)
+    owners = with_axes(owners, table.ndim)[tuple(map(slice, index.shape))]
     is_whole = all(n in (1, size) for n, size in zip(owners.shape, table.shape, strict=True))
     if owners.shape[axis] == 1 and is_whole:
         return call.run(merged(call.owners(table), owners))
     places = {a: along(np.arange(n), a, table.ndim) for a, n in enumerate(index.shape)}
     places[axis % table.ndim] = index.numpy(force=True)
-    return call.run(merged(call.owners(table), _scattered(table, places, owners)))
+    return _put(call, table, places, owners)
 
 
 SUMS: dict[str, Rule] = {

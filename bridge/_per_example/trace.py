@@ -11,10 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funclip.bridge._compat.torch_autograd import DispatchMode, current_node, mutates, only_views
+from funclip.bridge._compat.torch_autograd import (
+    DispatchMode,
+    current_node,
+    heed_conjugates,
+    mutates,
+    only_views,
+    reshape_,
+)
 from funclip.bridge._per_example import linear
 from funclip.bridge._per_example.layers import LAYERS, ExamplesMix
-from funclip.bridge._per_example.owners import NOBODY, Ledger, Spoiled, Tangled
+from funclip.bridge._per_example.owners import NOBODY, Ledger, Spoiled, Tangled, as_real
 from funclip.bridge._per_example.repeat import (
     DoesNotAddUp,
     as_unsummed,
@@ -42,15 +49,21 @@ class Trace(DispatchMode):
 
     Attributes:
         slow: the nodes of the graph that took the slow way, by the operator that made them.
+        shared: memory that needs no gradient and whose rows serve several examples, with the
+            operator and the node that read it.
         has_strays: whether there were NaNs that could be traced to no example.
         watched: inside a custom function, copies of its cotangents, to show changes that we miss.
+        can_run_again: inside one of torch's nodes, whether its results can be thrown away.
+        must_run_again: whether they have to be.
     """
 
     def __init__(self, count: int, copies_factors: bool) -> None:
         super().__init__()
         self.count, self.ledger, self._copies_factors = count, Ledger(), copies_factors
         self.slow: dict[str, list[Any]] = defaultdict(list)
+        self.shared: dict[Any, tuple[str, Any]] = {}
         self.has_strays = self._is_paused = False
+        self.can_run_again = self.must_run_again = False
         self.watched: dict[Any, tuple[Tensor, Tensor]] | None = None
         self._zeros: WeakSet[Any] = WeakSet()  # storages
         self._factors: WeakSet[Any] = WeakSet()
@@ -69,8 +82,7 @@ class Trace(DispatchMode):
     def as_unsummed(self, x: Tensor) -> Unsummed:
         if isinstance(x, Unsummed):
             return x
-        owners = self.ledger.read(x) if self.ledger.has(x) else np.array(NOBODY)
-        return self._kept(as_unsummed(x, owners, self.count))
+        return self._kept(as_unsummed(x, self.ledger, self.count))
 
     def watch(self, x: Tensor) -> None:
         if self.watched is not None and type(x) is Tensor and self.ledger.has(x):
@@ -81,6 +93,7 @@ class Trace(DispatchMode):
         kwargs = kwargs or {}
         if only_views(operator) and not isinstance(args[0], Unsummed):
             return operator(*args, **kwargs)
+        heed_conjugates()
         name = _name(operator)
         settings = {key: x for key, x in kwargs.items() if key != "out"}
         read = tensors_in(args[1:] if name in _OVERWRITES else args, settings)
@@ -110,15 +123,18 @@ class Trace(DispatchMode):
         if self._is_paused or type(result) is not Tensor or result.layout != torch.strided:
             return result
         if target is not None and self.ledger.has(target):  # a cotangent's buffer, filled anew
-            if result.any():
-                self.ledger.spoil(result, Spoiled(str(operator), is_linear=True))
-            else:
-                self.ledger.write(result, np.array(NOBODY))
+            self._expect_zeros(result, operator)
             self.watch(result)
         is_zero = name in _MAKES_ZEROS or (name == "scalar_tensor" and args[0] == 0)
         if is_zero and self.watched is None:  # or a kernel that we don't see may go on to fill it
             self._zeros.add(result.untyped_storage())
         return result
+
+    def _expect_zeros(self, x: Tensor, operator: Any) -> None:
+        if x.any():
+            self.ledger.spoil(x, Spoiled(str(operator), is_linear=True))
+        else:
+            self.ledger.write(x, np.array(NOBODY))
 
     def _followed(self, call: Call, name: str) -> Any:
         """The results, with owners or as `Unsummed`; or failing those, plain and spoiled."""
@@ -127,15 +143,17 @@ class Trace(DispatchMode):
         cause = inherited or self._misuse(call, name)
         if cause is None:
             is_owned = len(plain) == len(call.cotangents)
+            is_empty = not any(x.numel() for x in call.cotangents)
+            if is_empty and not (is_owned and name == "mm"):  # an idle expert stays factored
+                return self._of_nothing(call, name)
             with suppress(DoesNotAddUp):
                 result = self._of_owned(call, name) if is_owned else self._of_unsummed(call, name)
                 if not _needs_a_sum_in_place(call, result):
                     return result
         args, kwargs = replaced(summed, call.args, call.kwargs)
         result = call.operator(*args, **kwargs)
-        for x in tensors_in([result], {}):
-            if x.layout == torch.strided and (x.is_floating_point() or x.is_complex()):
-                self.ledger.spoil(x, cause or Spoiled(str(call.operator), mutates(call.operator)))
+        for x in filter(_may_have_owners, tensors_in([result], {})):
+            self.ledger.spoil(x, cause or Spoiled(str(call.operator), mutates(call.operator)))
         return result
 
     def _misuse(self, call: Call, name: str) -> Spoiled | None:
@@ -150,21 +168,43 @@ class Trace(DispatchMode):
             return Spoiled(str(call.operator), is_linear=self.watched is not None)
         return None
 
+    def _of_nothing(self, call: Call, name: str) -> Any:
+        """Every cotangent is empty, so no rule has to allow for that."""
+        args, kwargs = replaced(summed, call.args, call.kwargs)
+        results = call.operator(*args, **kwargs)
+        for x in filter(_may_have_owners, tensors_in([results], {})):
+            if _rule(name) is None and x.numel():  # it may add values of its own
+                self._expect_zeros(x, call.operator)
+            else:
+                self.ledger.write(x, np.array(NOBODY))
+        return results
+
     def _of_owned(self, call: Call, name: str) -> Any:
         is_dense = all(x.layout == torch.strided for x in tensors_in(call.args, call.kwargs))
         if is_dense and (rule := _rule(name)) is not None:
             with suppress(Tangled):
-                return self._kept(rule(call, *call.args, **call.kwargs))
+                results = self._kept(rule(call, *call.args, **call.kwargs))
+                if self.ledger.looked_up and name in RULES:
+                    self._pass_on_looked_up(call, results)
+                return results
         if name == "add":
             return self._of_unsummed(call, name)
-        return self._repeated(call, name, is_slow=True)
+        results = self._repeated(call, name, is_slow=True)
+        if _rule(name) is batched:  # as for attention over packed documents
+            return replaced(lambda x: self._with_owners(call, x), [results], {})[0][0]
+        # These operators' first result is the gradient of the rows that they have mixed.
+        first = results[0] if isinstance(results, tuple) else results
+        if first is not None and (name in RULES or name in LAYERS):
+            first.may_mix = True
+        return results
 
     def _of_unsummed(self, call: Call, name: str) -> Any:
         sums = [x for x in call.cotangents if isinstance(x, Unsummed)]
-        if name in _WEIGHT_SUMS and (apart := self._apart(call, sums)) is not None:
+        if name in _WEIGHT_SUMS and (apart := self._apart(call, name, sums)) is not None:
             return self._of_owned(apart, name)
         owned = [x for x in call.cotangents if not isinstance(x, Unsummed)]
-        meets_rows = any(len(np.setdiff1d(call.owners(x), NOBODY)) > 1 for x in owned)
+        rows = [x for x in owned if len(np.setdiff1d(call.owners(as_real(x)), NOBODY)) > 1]
+        meets_own_rows = not all(map(self._is_looked_up, rows))
         result = None
         if name in RELABELLINGS and "out" not in call.kwargs:
             is_a_term = name in ("add", "cat")
@@ -176,38 +216,61 @@ class Trace(DispatchMode):
             )
             result = self._repeated(call, name, is_slow=gives_up_factors)
         if mutates(call.operator) and isinstance(target := call.args[0], Unsummed):
-            if target.is_aliased:
+            changes_a_view = target.is_aliased and not only_views(call.operator)
+            if changes_a_view and not self.can_run_again:
                 raise ValueError(
-                    f"clipped_backward can't follow {call.operator} on a view of a sum."
+                    f"clipped_backward can't follow {call.operator} on a view of a sum. Don't "
+                    "change a gradient in place, in a hook or a custom function."
                 )
-            target.terms, result = result.terms, target
+            self.must_run_again |= changes_a_view
+            if target.shape != result.shape:  # as by squeeze_
+                reshape_(target, result)
+            target.terms = result.terms
+            result = target
         for x in tensors_in([result], {}):
             assert isinstance(x, Unsummed)
-            x.inherit(sums, meets_rows)
-        for x in (*sums, *tensors_in([result], {})) if only_views(call.operator) else ():
+            x.inherit(sums)
+            x.may_mix |= meets_own_rows
+            x.is_compared |= bool(rows)
+        makes_a_view = only_views(call.operator) and not mutates(call.operator)
+        for x in (*sums, *tensors_in([result], {})) if makes_a_view else ():
             x.is_aliased = True  # type: ignore[attr-defined]
         return result
 
-    def _apart(self, call: Call, sums: list[Unsummed]) -> Call | None:
+    def _is_looked_up(self, x: Tensor) -> bool:
+        return x.untyped_storage() in self.ledger.looked_up
+
+    def _pass_on_looked_up(self, call: Call, results: Any) -> None:
+        if all(map(self._is_looked_up, call.cotangents)):
+            self.ledger.looked_up.update(x.untyped_storage() for x in tensors_in([results], {}))
+
+    def _apart(self, call: Call, name: str, sums: list[Unsummed]) -> Call | None:
         """The call on tensors with owners again, if the examples are apart in fact."""
-        found = {id(x): separated(x) for x in sums}
-        if None in found.values():
-            data = (x for x in tensors_in(call.args, call.kwargs) if not self.is_cotangent(x))
-            has_data = not all(x.requires_grad for x in data)  # and not merely computed weights
-            if has_data and any(x.is_pairwise for x in sums):
-                raise ExamplesMix("each is compared with the others, as in a contrastive loss")
-            if any(x.may_mix for x in sums):
-                raise ExamplesMix(f"a row that reaches {call.operator} serves several")
-            return None
-        plain = {}
-        for key, parts in found.items():
-            assert parts is not None
-            plain[key] = call.give(*parts[:2])
-            self.has_strays |= parts[2]
-        args, kwargs = replaced(lambda x: plain.get(id(x), x), call.args, call.kwargs)
-        return call._replace(
-            args=args, kwargs=kwargs, cotangents=[plain.get(id(x), x) for x in call.cotangents]
-        )
+        plain = {id(x): self._with_owners(call, x) for x in sums}
+        if not any(isinstance(x, Unsummed) for x in plain.values()):
+            args, kwargs = replaced(lambda x: plain.get(id(x), x), call.args, call.kwargs)
+            cotangents = [plain.get(id(x), x) for x in call.cotangents]
+            return call._replace(args=args, kwargs=kwargs, cotangents=cotangents)
+        if any(x.may_mix for x in sums):
+            raise ExamplesMix(
+                f"a row that reaches {call.operator} serves both its own example and others, as "
+                "under a contrastive loss or a mean over the batch"
+            )
+        # No graph tells encoded classes from the other examples, so this is only worth a warning.
+        if any(x.is_compared for x in sums):
+            for x in tensors_in(call.args[:2], {}):
+                if not (self.is_cotangent(x) or x.requires_grad or x.is_sparse):
+                    self.shared[x.untyped_storage()] = str(call.operator), current_node()
+        return None
+
+    def _with_owners(self, call: Call, x: Tensor) -> Tensor:
+        """The sum, if no two examples meet in it."""
+        found = separated(x) if isinstance(x, Unsummed) else None
+        if found is None:
+            return x
+        total, owners, has_strays = found
+        self.has_strays |= has_strays
+        return call.give(total, owners)
 
     def _repeated(self, call: Call, name: str, is_slow: bool) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -235,6 +298,10 @@ class Trace(DispatchMode):
                     y.untyped_storage() for t in x.terms for y in tensors_in(t, {})
                 )
         return results
+
+
+def _may_have_owners(x: Tensor) -> bool:
+    return x.layout == torch.strided and (x.is_floating_point() or x.is_complex())
 
 
 def _needs_a_sum_in_place(call: Call, result: Any) -> bool:

@@ -16,14 +16,14 @@ class Unsummed(Tensor):
     """To autograd it is the sum. A pass is linear, so an operator can act on each example alone.
 
     Attributes:
-        may_mix: it has an axis of examples, whose rows may now serve several.
-        is_pairwise: it comes from a matrix with a row and a column for each example.
+        may_mix: rows that were one example's own may now serve several.
+        is_compared: it is of weights, or of encoded rows, that examples may be scored against.
         is_aliased: it is a view, or has one, which would miss a change in place.
         is_sparse_table: autograd would have given a sparse gradient.
     """
 
     terms: list[Term]
-    may_mix = is_pairwise = is_aliased = is_sparse_table = False
+    may_mix = is_compared = is_aliased = is_sparse_table = False
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(cls, terms: Sequence[Term], shape: Sequence[int], dtype: torch.dtype) -> Self:
@@ -62,10 +62,9 @@ class Unsummed(Tensor):
     def is_factored(self) -> bool:
         return any(isinstance(term, Product) for term in self.terms)
 
-    def inherit(self, sources: Sequence["Unsummed"], meets_rows: bool) -> None:
-        """`meets_rows`: it was joined with a tensor that has a row for each example."""
-        self.may_mix |= meets_rows or any(x.may_mix for x in sources)
-        self.is_pairwise = any(x.is_pairwise for x in sources)
+    def inherit(self, sources: Sequence["Unsummed"]) -> None:
+        self.may_mix |= any(x.may_mix for x in sources)
+        self.is_compared |= any(x.is_compared for x in sources)
         self.is_sparse_table = bool(sources) and all(x.is_sparse_table for x in sources)
 
     def shaped(self, shape: Sequence[int], offset: int = 0) -> "Unsummed":

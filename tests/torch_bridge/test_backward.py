@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", MODELS)
 def test_each_model_on_changing_batches(name):
     model, losses, make = MODELS[name]()
-    for count, length in [(4, 4), (4, 4), (3, 5), (18, 3), (1, 4)]:
+    for count, length in [(4, 4), (4, 4), (3, 5), (18, 3), (2, 2), (D, 2), (1, 4)]:
         compare(model, losses, make(count, length), 0.02 if name == "autocast" else 2e-5)
 
 
@@ -236,21 +236,15 @@ def test_mixing_that_starts_later_is_refused_then(how):
         bridge.clipped_backward(losses(make(4, 0)), model, 1.0)
 
 
-def contrast(a, b):
-    return F.cross_entropy(a @ b.T, torch.arange(len(a)), reduction="none")
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x, f, g: F.batch_norm(f(x), None, None, training=True), "eval mode"),
         (lambda x, f, g: (y := f(x)) - y.mean(0), "examples mix"),
         (lambda x, f, g: f(x).cumsum(0), "examples mix"),
-        (lambda x, f, g: torch.rand(4, 4) @ f(x), "examples mix"),
         (lambda x, f, g: (y := f(x)) * y.softmax(1).mean(0).square().sum(), "examples mix"),
         (lambda x, f, g: F.scaled_dot_product_attention(*[f(x)[None, None]] * 3)[0, 0], "mix"),
-        (lambda x, f, g: contrast(f(x), f(x + 1)), "contrastive"),
-        (lambda x, f, g: contrast(f(x), g(x)), "contrastive"),
+        (lambda x, f, g: (y := f(x)) @ y.T, "contrastive"),
         (lambda x, f, g: checkpoint(g, f(x), use_reentrant=True), "use_reentrant=False"),
         (lambda x, f, g: torch.compile(f, backend="aot_eager")(x), "torch.compile"),
     ],

@@ -67,6 +67,7 @@ CASES = {
     "prelu": backward_of(F.prelu, (4,)),
     "arithmetic": lambda g: (g + g.mT, g - 2 * g, torch.rsub(g, g / 3), -g.double(), g.clone()),
     "masks": lambda g: (g.where(data() > 0, 0), g.masked_fill(data() > 0, 0), g.nan_to_num()),
+    "logarithms": lambda g: (g.xlogy(data().exp()), torch.special.xlog1py(g, data().exp())),
     "triangles": lambda g: (g.tril(), g.triu()),
     "complex": lambda g: torch.view_as_real(torch.complex(g, g.mT).conj_physical()),
     "fft": lambda g: torch.fft.irfft(torch.fft.fft(torch.fft.rfft(g), dim=1)),

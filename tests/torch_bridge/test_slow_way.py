@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from awkward import TOKENS, D, chain, custom, floats, ids, linear
-from looping import compare, quietly
+from looping import compare, compare_by_loss, quietly
 from peers import need
 from torch import nn
 from torch.nn import functional as F
@@ -157,6 +157,22 @@ def clamped(y):
     return y
 
 
+def clamped_after(y):
+    y.grad_fn.register_hook(lambda grads, _: (grads[0].clamp(-0.1, 0.1),))
+    return y
+
+
+def replaced_by_ones(y):
+    y.register_hook(torch.ones_like)
+    return y
+
+
+flip_and_add = function(
+    lambda y: y.flip(0) + 2 * y,
+    lambda grad, _: 2 * grad + overwrites_its_cotangent(grad.clone(), _),
+)
+
+
 def doubled_in_place(x, f, g):
     (y := f(x)).register_hook(lambda grad: grad.mul_(2))
     return y + g(x)
@@ -173,18 +189,19 @@ def doubled_in_place(x, f, g):
             ),
             "of its own",
         ),
-        (
-            lambda x, f, g: function(
-                lambda y: y.flip(0) + 2 * y,
-                lambda grad, _: 2 * grad + overwrites_its_cotangent(grad.clone(), _),
-            )(f(x)),
-            "mix",
-        ),
+        (lambda x, f, g: (y := f(x)) + flip_and_add(y), "examples mix"),
+        (lambda x, f, g: g(clamped_after(f(x).logcumsumexp(1))), "A hook .* not linear"),
+        (lambda x, f, g: g(clamped(f(x).logcumsumexp(1))), "clamp.* not linear"),
+        (lambda x, f, g: g(replaced_by_ones(f(x).logcumsumexp(1))), "values of its own"),
         (
             lambda x, f, g: checkpoint(
                 function(torch.mm, in_numpy), f(x), g.weight, use_reentrant=False
             ),
             "checkpoint",
+        ),
+        (
+            lambda x, f, g: checkpoint(torch.logcumsumexp, f(x), 1, use_reentrant=False),
+            "Logcumsumexp.*lies in a checkpoint",
         ),
         (lambda x, f, g: g(clamped(f(x))), "clamp.* not linear"),
         (doubled_in_place, "in place"),
@@ -195,6 +212,13 @@ def test_what_cannot_be_exact_is_refused_before_any_gradient_changes(forward, ca
     with pytest.raises(ValueError, match=cause):
         bridge.clipped_backward(losses(make(4, 0)), model, 1.0)
     assert all(p.grad is None for p in model.parameters())
+
+
+def test_a_hidden_kernel_that_may_mix_the_examples_is_named_with_that_risk():
+    model, losses, make = custom(floats(D), lambda x, f: flip_and_add(f(x)), linear())
+    x = make(4, 0)
+    with pytest.warns(UserWarning, match="CustomBackward.*the examples mix"):
+        compare_by_loss(model, lambda: losses(x), 2e-5)
 
 
 @pytest.mark.parametrize("count", [1, 2])
