@@ -40,6 +40,6 @@ __all__ = [
     "stabilize",
 ]
 
-# A whole model that a user has pickled names the module of our hook on its buffers.
+# A model that was pickled whole under an earlier release names the module of a hook of ours.
 sys.modules[f"{__name__}._step"] = _engine
 sys.modules[f"{__name__}._step.buffers"] = _engine.buffers

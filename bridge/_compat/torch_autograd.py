@@ -45,6 +45,15 @@ def current_node() -> Any:
     return torch._C._current_autograd_node()
 
 
+def last_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes, in order."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def current_node_number() -> int:
+    return current_node()._sequence_nr()
+
+
 @contextmanager
 def hooks_held_back(tensors: Sequence[Tensor]) -> Iterator[None]:
     """`autograd.grad` would run the hooks on these, and so would the later `backward`."""

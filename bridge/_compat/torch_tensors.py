@@ -14,6 +14,10 @@ flatten_together = torch._C._nn.flatten_dense_tensors  # cat, of any shapes, wit
 uncoalesced_values = Tensor._values  # values() refuses, and coalescing would make a new tensor
 
 
+def foreach_clone(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, 1))
+
+
 def foreach_mul_float16_(tensors: list[Tensor], factor: Tensor) -> None:
     """GradScaler's kernel: the one multi-tensor multiply that takes a wider factor on a device."""
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, torch.zeros_like(factor), factor)

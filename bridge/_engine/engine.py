@@ -23,7 +23,7 @@ from funclip.bridge._distributed.gradients import collect
 from funclip.bridge._distributed.groups import NO_GROUPS, Groups
 from funclip.bridge._engine import checkpoint, elementwise
 from funclip.bridge._engine.binding import Binding
-from funclip.bridge._engine.buffers import Buffers
+from funclip.bridge._engine.buffers import Buffers, Outcome
 from funclip.bridge._engine.decision import Answer, Inputs, Verdict, total_norm
 from funclip.bridge._engine.fused import Fused, as_grad_scale
 from funclip.bridge._engine.in_backward import InBackward
@@ -31,8 +31,9 @@ from funclip.bridge._engine.options import Options
 from funclip.bridge._engine.parts import new_names
 from funclip.bridge._engine.state import EngineState
 from funclip.bridge._engine.watch import Context, Hints, Watch, blame, check_finite, holding_nan
+from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.dlpack import running_on
-from funclip.bridge._grads.gradients import Gradients, PartNorms, any_float64
+from funclip.bridge._grads.gradients import Gradients, PartNorms, any_float64, plain
 from funclip.bridge._grads.parameters import Owner, parameters_by_id, parameters_by_name
 from funclip.bridge._suspects.tracker import Tracker
 
@@ -60,13 +61,16 @@ class Engine:
     """Follows the parameters that the `owner` has at each call.
 
     Args:
-        model: names an optimizer's parameters. Its buffers are kept finite.
+        model: names an optimizer's parameters. A skipped step is taken out of its buffers.
         prefix: tells this engine's incidents from those of others.
         folder: for its record.
     """
 
     binding: Binding
     state: EngineState
+    buffers: Buffers | None
+    watch: Watch | None
+    _earlier_core: object  # the state that the last call of `clip` began with
     _in_backward: InBackward | None  # until the first step has checked them
 
     def __init__(
@@ -162,10 +166,16 @@ class Engine:
                 gradients.scale_(answer.factor)
         self._unscale_aside_(parameters, scaling)
 
+        loss = loss if inputs.loss is None else inputs.loss
+        if self.buffers is not None and not self.buffers.is_idle():
+            # The wrapper sets the state back for each further call of a closure.
+            is_same_step = self.state.core is self._earlier_core
+            outcome = _outcome(answer, verdict, loss)
+            self.buffers.settle(outcome, scaling.has_scaler, is_same_step)
+        self._earlier_core = self.state.core
         self.state, self.has_stepped = state, True
         if self.watch is not None:
             context = self._context(step or state.step_count, parameters, gradients)
-            loss = loss if inputs.loss is None else inputs.loss
             self.watch.add(answer, inputs.norms.values, loss, context, is_read=verdict is not None)
         self._report(verdict, scaling)
         if stall is not None:
@@ -221,6 +231,8 @@ class Engine:
 
     def look_for_incidents(self, scaling: Scaling, loss_scale: Tensor | None) -> None:
         """Apart from `clip`, since gradients may be clipped before a scaler shows itself."""
+        if self.buffers is not None and scaling.has_scaler:
+            self.buffers.note_scaler()
         if self.watch is not None:
             self.watch.look(scaling.has_scaler, loss_scale, self.state.device)
 
@@ -418,8 +430,6 @@ class Engine:
 
     def _report(self, verdict: Verdict | None, scaling: Scaling) -> None:
         count, every = self.state.step_count, self.options.log_every
-        if self.buffers is not None:
-            self.buffers.repair()
         if every and count % every == 0:
             log_line(rank(), count, self.metrics())
         if self.watch is None and verdict is not None and self.options.has_optimizer:
@@ -427,6 +437,7 @@ class Engine:
 
     def _start_watching(self) -> None:
         self.has_stepped = False
+        self._earlier_core = None
         self.buffers = None if self.model is None else Buffers(self.model)
         tracker, options = None, self.options
         if options.track_examples and self.model is not None:
@@ -470,3 +481,17 @@ class Engine:
     def _is_sgd(self) -> bool:
         groups = getattr(self.owner, "param_groups", ())
         return bool(groups) and all(group.keys() >= _SGD_SETTINGS for group in groups)
+
+
+def _outcome(answer: Answer, verdict: Verdict | None, loss: Tensor | float | None) -> Outcome:
+    """Flags only move from the host to a device, since the other way would be a wait."""
+    skipped, for_loss, norm = map(answer.unread, ("skipped", "skipped_for_loss", "grad_norm"))
+    may_be_overflow = ~norm.isfinite() & (for_loss == 0)
+    if isinstance(loss, Tensor):
+        device = loss.device if norm.is_cpu else norm.device
+        is_loss_finite = upload(plain(loss).isfinite().all(), device)
+        may_be_overflow = upload(may_be_overflow, device) & is_loss_finite
+    elif loss is not None:
+        may_be_overflow &= math.isfinite(loss)
+    is_known_taken = verdict is not None and not verdict.skipped
+    return Outcome(upload(skipped != 0, may_be_overflow.device), may_be_overflow, is_known_taken)

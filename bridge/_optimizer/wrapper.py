@@ -91,7 +91,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         max_consecutive_skips: raise after this many skipped steps in a row. None never does.
         log_every: log every so many steps. 0 is off; by default `FUNCLIP_LOG_GRAD_NORM` decides.
         restart_on_mismatch: load another clipper's checkpoint, and start anew what doesn't fit.
-        model: names the parameters. Its buffers, such as BatchNorm's, are then kept finite too.
+        model: names the parameters. A skipped step then leaves no trace in BatchNorm's statistics.
         incidents: warn when the run is hurt, and keep `incidents()` and `history()`.
         record: a folder to keep those in too, for `History.load` and `funclip report`.
         track_examples: estimate each example's gradient, for `suspects()`. It needs the `model`.
@@ -112,10 +112,17 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
           DeepSpeed's ZeRO; a trainer that clips too; a `guard` as the transformation; a tensor
           limit that changes; and parameters that step in the backward pass, unless `clip_by_group`
           sets them aside.
-        - With `model`, a value of a buffer that stops being finite gets back the one that it had at
-          the step before. -inf, which masks use, stays unless the name begins with `running_`.
-          Buffers outside the `state_dict` are left alone. This keeps one copy of the floating-point
-          buffers.
+        - With `model`, a skip undoes what the passes since the last step did to torch's BatchNorm
+          and InstanceNorm layers, as does a pass that makes their statistics NaN or inf. A loss
+          scaler's overflow alone undoes nothing, as in torch's own loop. Other buffers of the
+          `state_dict` get back, on a skip, the values that stopped being finite. This keeps two
+          copies of those buffers.
+        - What you load, reset or write outside the model's calls stays, unless you write a NaN, or
+          write through `.data` once a step's passes have begun. If the passes are inside a compiled
+          function, and not a compiled model, a write through `.data` is never seen, and a finite
+          trace stays in InstanceNorm and in a buffer that you wrote for that step.
+        - Nothing is put into the model. While one with such buffers or `track_examples` is in use,
+          `nn.Module.__call__` and torch's methods that load and reset buffers are wrapped.
         - For `skip_loss_above` every rank must step, and waits for the mean over the default group.
           Pipeline stages that have no loss pass none.
         - Histories for each parameter are saved by name, if the optimizer has names, and else by
@@ -272,7 +279,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         Notes:
             - A `ratio` is the norm of the example's gradient for a bias at each normalization
               layer, over a usual example's. An example that is not finite comes first.
-            - Each backward pass is taken to be of a mean over its own micro-batch: over the tokens
+            - Each micro-batch is taken to have a loss that is a mean of its own: over the tokens
               that have a label, or over the examples. A loss that pools tokens by attention makes
               short texts look larger than they are.
             - Ranks tell each other of their suspects through the process group's store.
