@@ -1,10 +1,9 @@
 """What is known of a micro-batch before its backward pass."""
 
-from collections import UserDict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-import jax
 from torch import Tensor
 
 MOST_BYTES = 2**26  # of a step's inputs, for them to be kept
@@ -21,11 +20,10 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: Any) -> Self:
-        inputs = jax.tree.map(lambda x: dict(x) if isinstance(x, UserDict) else x, inputs)
-        sizes = [len(x) for x in _tensors(inputs) if x.ndim]
+        sizes = [x.size(0) for x in _tensors(inputs) if x.ndim]
         size = max(sizes, key=sizes.count, default=0)  # a mask may have another first axis
         is_small = bytes_in(inputs) <= MOST_BYTES
-        return cls(jax.tree.map(_copy, inputs) if is_small else None, size)
+        return cls(_map(_copy, inputs) if is_small else None, size)
 
 
 def bytes_in(inputs: Any) -> int:
@@ -33,11 +31,23 @@ def bytes_in(inputs: Any) -> int:
 
 
 def on_host(inputs: Any) -> Any:
-    return jax.tree.map(lambda x: x.cpu() if isinstance(x, Tensor) else x, inputs)
+    return _map(lambda x: x.cpu() if isinstance(x, Tensor) else x, inputs)
+
+
+def _map(function: Callable[[Any], Any], inputs: Any) -> Any:
+    """Unlike JAX's, it opens any mapping, and needs no keys that can be sorted."""
+    if isinstance(inputs, Mapping):
+        return {key: _map(function, x) for key, x in inputs.items()}
+    if not isinstance(inputs, list | tuple):
+        return function(inputs)
+    items = [_map(function, x) for x in inputs]
+    return items if isinstance(inputs, list) else getattr(inputs, "_make", tuple)(items)
 
 
 def _tensors(inputs: Any) -> list[Tensor]:
-    return [x for x in jax.tree.leaves(inputs) if isinstance(x, Tensor)]
+    leaves: list[Any] = []
+    _map(leaves.append, inputs)
+    return [x for x in leaves if isinstance(x, Tensor)]
 
 
 def _copy(leaf: object) -> object:

@@ -4,9 +4,8 @@ The gradient of a layer's output, summed over an example's tokens, is that examp
 bias there, whether or not there is one that trains. See Gray et al., arXiv 2411.00999.
 """
 
+import itertools
 import re
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -14,12 +13,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from funclip.bridge._compat.torch_autograd import backward_pass_id, is_compiled
+from funclip.bridge._compat.torch_autograd import (
+    backward_pass_id,
+    current_node_number,
+    is_compiled,
+    last_node_number,
+)
+from funclip.bridge._compat.torch_modules import Call, Watcher, watch
 from funclip.bridge._compat.torch_tensors import PLAIN_TYPES
 from funclip.bridge._suspects.batches import Batch
 
 _CHANNELS_FIRST = re.compile(r"(Batch|Group|Instance)Norm")
 _MOST_PASSES = 4096  # in a step; a model that runs while its optimizer doesn't step adds no more
+_JOINED = -1  # in place of a run's number
 _INSTEAD = "Use bridge.clipped_backward to measure each example, or leave track_examples off."
 
 # Batches are the model's calls; or a trainer tells of them; or that tells the exact norms too.
@@ -28,143 +34,161 @@ Source = Literal["calls", "batches", "norms"]
 
 @dataclass
 class Pass:
-    """What one backward pass has shown. Each tensor has a row for each example."""
+    """What backward passes have shown of one batch. Each tensor has a row for each example."""
 
     batch: Batch
-    pass_id: int | None = None
-    sums: list[Tensor] = field(default_factory=list)  # of each layer's gradient, over the tokens
+    sums: dict[int, Tensor] = field(default_factory=dict)  # over the tokens, for each layer's run
     tokens: Tensor | None = None  # that count in the loss
     exact: Tensor | None = None
+    other_shape: tuple[int, ...] | None = None  # of a gradient without a row for each example
+
+    def shrink(self) -> None:
+        """To the norm of the sums, which is all that the figures need."""
+        if self.tokens is not None and list(self.sums) != [_JOINED]:
+            joined = torch.cat([x.to(self.tokens.device) for x in self.sums.values()], 1)
+            self.sums = {_JOINED: torch.linalg.vector_norm(joined, dim=1, keepdim=True)}
 
     def figures(self, loss_scale: Tensor | None = None) -> Tensor:
         """The norm for each example's own mean loss, whatever its length and the batch's size."""
         if self.exact is not None:
             return self.exact
         assert self.tokens is not None
+        self.shrink()
         device = self.tokens.device
-        norms = torch.linalg.vector_norm(torch.cat([x.to(device) for x in self.sums], 1), dim=1)
-        self.sums = [norms[:, None]]  # which is all that a later call needs
+        norms = self.sums[_JOINED][:, 0]
         count = self.tokens.sum() if self.batch.loss_terms is None else self.batch.loss_terms
         figures = norms * (count * self.batch.weight / self.tokens.clamp(min=1))
         figures = figures if loss_scale is None else figures / loss_scale.to(device)
-        if (is_bad := self.batch.has_bad_input) is None:
+        is_bad = self.batch.has_bad_input
+        if is_bad is None or len(is_bad) != len(figures):
             return figures
         # BatchNorm spreads one example's NaN to all the others.
         is_bad = is_bad.to(device)
         return torch.where(is_bad, torch.nan, figures.where(figures.isfinite() | ~is_bad.any(), 0))
 
 
-class _Hook:
-    """It doesn't keep its owner alive, and does nothing in a copy of the model."""
-
-    def __init__(self, owner: "ExampleHooks | None", method: str = "") -> None:
-        self._owner, self._method = owner and weakref.ref(owner), method
-
-    def __call__(self, *arguments: Any) -> None:
-        if self._owner and (owner := self._owner()) is not None:
-            getattr(owner, self._method)(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, (None,)
-
-
-class ExampleHooks:
-    """They only read, so the gradients stay the same to the bit."""
+class ExampleHooks(Watcher):
+    """They only read, so the gradients stay the same to the bit. None of them is in the model."""
 
     def __init__(self, model: nn.Module, source: Source) -> None:
-        layers = [] if source == "norms" else _layers_of(model)
-        handles = [x.register_forward_hook(_Hook(self, "_after_layer")) for x in layers]
-        if source == "calls":
-            hook = _Hook(self, "_before_model")
-            handles.append(model.register_forward_pre_hook(hook, with_kwargs=True))
-        self.remove: Callable[[], object] = weakref.finalize(self, _remove, handles)
-        self._batch, self._passes = Batch(), list[Pass]()
-        self._has_run_backward = self._was_compiled = self._has_followed = False
-        self._other_shape: tuple[int, ...] | None = None
+        self._layers = set() if source == "norms" else set(_layers_of(model))
+        self._model = model
+        self._source = source
+        self._numbers = itertools.count()  # in order of time, for batches and for layers' runs
+        self._passes: dict[int, Pass] = {}  # by the batch's number
+        self._outermost: Call | None = None
+        self._earlier_layers: set[nn.Module] = set()  # that ran on this batch, ahead of that call
+        self._current_layers: set[nn.Module] = set()
+        self._was_compiled = False
+        # For layers that ran without a graph: the batch, by the last node that autograd had made.
+        self._may_run_again: dict[int, tuple[int, Batch]] = {}
+        self.begin(Batch())
+        self.remove = watch(model.modules() if self._layers else [], self)
 
     def begin(self, batch: Batch) -> None:
-        self._batch, self._has_run_backward = batch, False
+        for earlier in self._passes.values():
+            earlier.shrink()
+        self._number = next(self._numbers)
+        self._batch = batch
+        self._has_run_backward = False
+        self._earlier_layers = set()
 
     def add_exact(self, norms: Tensor) -> None:
         """In place of an estimate, for the batch that has begun. They have no loss scale."""
-        self._passes.append(Pass(self._batch, exact=norms))
+        self._passes[next(self._numbers)] = Pass(self._batch, exact=norms)
 
     def take(self) -> list[Pass]:
-        """Those since the last call."""
-        passes, self._passes = self._passes, []
-        return passes
+        """Those since the last call, in the order of their batches."""
+        passes, self._passes = self._passes, {}
+        return [x for _, x in sorted(passes.items()) if x.sums or x.exact is not None]
 
     def check(self) -> None:
-        """Raises unless a backward pass has been followed, now or before."""
-        self._has_followed |= bool(self._passes)
-        if self._has_followed:
-            return
-        if self._was_compiled:
+        """Raises unless this step's backward passes were followed."""
+        was_compiled, self._was_compiled = self._was_compiled, False
+        self._may_run_again = {}
+        if was_compiled:
             raise _compiled_error()
-        if self._other_shape is not None:
+        for x in self._passes.values():
+            if x.other_shape is not None and not x.sums:
+                raise ValueError(
+                    f"track_examples needs the examples on the first axis, but a batch of "
+                    f"{x.batch.size} gave a layer an output of shape {x.other_shape}. Packed and "
+                    f"flattened batches can't be followed. {_INSTEAD}"
+                )
+        if not self._passes:
             raise ValueError(
-                f"track_examples needs the examples on the first axis, but a batch of "
-                f"{self._batch.size} gave a layer an output of shape {self._other_shape}. Packed "
-                f"and flattened batches can't be followed. {_INSTEAD}"
+                "track_examples saw no gradient at any normalization layer in this step. They may "
+                "all lie below what trains, or in a compiled function, or the gradients came from "
+                f"no plain backward pass. {_INSTEAD}"
             )
-        raise ValueError(
-            "track_examples saw no gradient at any normalization layer. They may all lie below "
-            f"what trains, or in a graph that was compiled before. {_INSTEAD}"
-        )
 
-    def _before_model(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_compiling():
-            self._was_compiled = True
-        elif torch.is_grad_enabled() and backward_pass_id() is None:
-            self.begin(Batch.of((args, kwargs)))
+    def before(self, call: Call) -> None:
+        self._was_compiled |= call.is_compiled and torch.is_grad_enabled()
+        if self._outermost is not None or backward_pass_id() is not None:
+            return
+        self._outermost = call
+        if call.module is self._model and self._source == "calls":
+            self.begin(Batch.of((call.args, call.kwargs)) if torch.is_grad_enabled() else Batch())
 
-    def _after_layer(self, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        if torch.compiler.is_compiling():
-            self._was_compiled = True
-            return
-        # Checkpointing runs a layer again during the backward pass.
-        is_rerun = backward_pass_id() is not None
-        if self._has_run_backward and not is_rerun:  # a batch that nobody has told us of
-            self.begin(Batch())
-        output = output[0] if isinstance(output, tuple) else output  # beside a residual
-        if type(output) not in PLAIN_TYPES or output.ndim < 2:
-            return
-        batch = self._batch
-        batch.size = batch.size or len(output)
-        if len(output) != batch.size:  # as in a mixture of experts
-            self._other_shape = tuple(output.shape)
-            return
-        if batch.has_bad_input is None and _CHANNELS_FIRST.search(type(layer).__name__) and inputs:
-            batch.has_bad_input = ~inputs[0].detach().flatten(1).amax(1).isfinite()
+    def after(self, call: Call, output: Any) -> None:
+        if call.module in self._layers:
+            output = output[0] if isinstance(output, tuple) else output  # beside a residual
+            if type(output) in PLAIN_TYPES and output.ndim >= 2:
+                self._after_layer(call, output)
+        if call is self._outermost:
+            self._outermost = None
+            self._earlier_layers |= self._current_layers
+            self._current_layers = set()
+
+    def _after_layer(self, call: Call, output: Tensor) -> None:
+        layer = call.module
+        is_rerun = backward_pass_id() is not None  # by checkpointing
+        number, batch = self._batch_of_rerun() if is_rerun else self._batch_of_run(layer)
+        is_first_to_mix = batch.has_bad_input is None and _is_channels_first(layer)
+        if is_first_to_mix and call.args and batch.size in (0, len(output)):
+            batch.has_bad_input = ~call.args[0].detach().flatten(1).amax(1).isfinite()
         if output.requires_grad:
+            batch.size = batch.size or len(output)
+            run = next(self._numbers)
             channels = _channel_axis(layer, output)
-            output.register_hook(partial(self._on_gradient, batch, channels, is_rerun))
+            output.register_hook(partial(self._on_gradient, number, batch, run, channels))
 
-    def _on_gradient(self, batch: Batch, channels: int, is_nested: bool, grad: Tensor) -> None:
+    def _batch_of_run(self, layer: nn.Module) -> tuple[int, Batch]:
+        # A method such as `model.loss` calls only the model's parts, and each once for a batch.
+        is_next_call = self._source == "calls" and layer in self._earlier_layers
+        if is_next_call or self._has_run_backward:
+            self.begin(Batch())
+        self._current_layers.add(layer)
+        if not torch.is_grad_enabled() and len(self._may_run_again) < _MOST_PASSES:
+            self._may_run_again.setdefault(last_node_number(), (self._number, self._batch))
+        return self._number, self._batch
+
+    def _batch_of_rerun(self) -> tuple[int, Batch]:
+        """A reentrant checkpoint makes its node, and then runs its layers without a graph."""
+        node = current_node_number()
+        later = (batch for number, batch in self._may_run_again.items() if number >= node)
+        return next(later, (self._number, self._batch))
+
+    def _on_gradient(
+        self, number: int, batch: Batch, run: int, channels: int, grad: Tensor | None
+    ) -> None:
         if grad is None or torch.is_grad_enabled():  # as for a gradient penalty
             return
         self._has_run_backward = True
-        current = self._pass_of(batch, None if is_nested else backward_pass_id())
+        current = self._passes.setdefault(number, Pass(batch))
+        if len(self._passes) > _MOST_PASSES:
+            del self._passes[next(iter(self._passes))]
+        if len(grad) != batch.size:  # as in a mixture of experts
+            current.other_shape = tuple(grad.shape)
+            return
         others = [axis for axis in range(1, grad.ndim) if axis != channels]
         total = (
             grad.sum(others, dtype=torch.float32) if others else grad.to(torch.float32, copy=True)
         )
         if current.tokens is None:  # the layer nearest to the loss comes first
             current.tokens = _tokens_in_the_loss(grad, total, channels)
-        current.sums.append(total)
-
-    def _pass_of(self, batch: Batch, pass_id: int | None) -> Pass:
-        """A checkpoint's pass inside another has an id of its own, which is given as None."""
-        for known in reversed(self._passes[-8:]):  # one loss may be of several calls of the model
-            if known.batch is batch and (
-                None in (pass_id, known.pass_id) or known.pass_id == pass_id
-            ):
-                known.pass_id = known.pass_id if pass_id is None else pass_id
-                return known
-        if self._passes:
-            self._passes[-1].figures()  # frees its sums
-        self._passes = [*self._passes[1 - _MOST_PASSES :], Pass(batch, pass_id)]
-        return self._passes[-1]
+        # Gradients add up, if several losses go backward through one call.
+        current.sums[run] = current.sums[run] + total if run in current.sums else total
 
 
 def _layers_of(model: nn.Module) -> list[nn.Module]:
@@ -188,11 +212,14 @@ def _is_normalization(module: nn.Module) -> bool:
     return is_a_layer and any(re.search(r"Norm(?!al)", name) for name in names)
 
 
+def _is_channels_first(layer: nn.Module) -> bool:
+    return bool(_CHANNELS_FIRST.search(type(layer).__name__))
+
+
 def _channel_axis(layer: nn.Module, output: Tensor) -> int:
     width = getattr(getattr(layer, "weight", None), "shape", (None,))[-1:]
     fits_second_alone = output.ndim > 3 and width == output.shape[1:2] != output.shape[-1:]
-    is_channels_first = _CHANNELS_FIRST.search(type(layer).__name__) or fits_second_alone
-    return 1 if is_channels_first else output.ndim - 1
+    return 1 if _is_channels_first(layer) or fits_second_alone else output.ndim - 1
 
 
 def _tokens_in_the_loss(grad: Tensor, total: Tensor, channels: int) -> Tensor:
@@ -206,11 +233,16 @@ def _tokens_in_the_loss(grad: Tensor, total: Tensor, channels: int) -> Tensor:
 
 def _compiled_error() -> ValueError:
     return ValueError(
-        "track_examples can't follow a compiled model: its hooks would break the graph at every "
+        "track_examples can't follow a compiled model: it would have to break the graph at every "
         "layer. Turn compiling off while you look for the data."
     )
 
 
-def _remove(handles: list[Any]) -> None:
-    for handle in handles:
-        handle.remove()
+class _Hook:
+    """Models that were pickled whole under funclip 0.3 have this hook, and must still load."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __call__(self, *_: object) -> None:
+        pass

@@ -24,7 +24,7 @@ class Suspect:
     Attributes:
         step: the optimizer's, from 1.
         rank: the process that had it.
-        micro_batch: which of that step's backward passes, from 0.
+        micro_batch: which of that step's batches, in the order that the model saw them, from 0.
         row: in that micro-batch, from 0.
         index: in the data set, or None where that can't be known.
         ratio: an estimate of its gradient's norm, over that of a usual example. It is inf for an

@@ -69,6 +69,7 @@ def _suspects(run: Run) -> Section | None:
         index = "unknown" if x.index is None else str(x.index)
         table.append([index, x.size, *map(str, (x.step, x.rank, x.micro_batch, x.row))])
     note = "The examples with the largest gradients, by an estimate. Sound ones can be large too."
+    note += " A row is a place on the first axis: if the model takes time first, it is no example."
     if any(x.index is None for x in run.suspects):
         note += ' For rows that are unknown, see "Find the data" in the manual.'
     return Section("Suspects", [note], table) if run.suspects else None

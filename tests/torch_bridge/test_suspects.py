@@ -1,9 +1,8 @@
 """Which examples a step's gradient came from, in a plain loop."""
 
 import copy
-import gc
-import io
 import math
+from collections import UserDict
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracles import assert_close
 from peers import need
-from suspects import Regressor, bias_norms, language_model, table, texts, token_losses
+from suspects import (
+    Regressor,
+    bias_norms,
+    language_model,
+    rows,
+    table,
+    texts,
+    token_losses,
+    trained,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +29,7 @@ import funclip
 from funclip import bridge
 from funclip.__main__ import main
 from funclip._incidents.suspects import Lineup, Suspect
+from funclip.bridge._suspects.batches import Batch, on_host
 
 
 def tracking(model, rate=0.0, **options):
@@ -257,11 +266,127 @@ def test_a_model_that_cannot_be_followed_is_refused(make, cause):
     assert_close(model.state_dict(), before, 0)
 
 
-def test_a_model_that_is_compiled_later_is_refused_on_the_first_step():
-    optimizer = tracking(model := nn.Sequential(nn.LayerNorm(8)))
-    torch.compile(model, backend="eager", fullgraph=True)(torch.randn(2, 8)).sum().backward()
-    with pytest.raises(ValueError, match="compiled model"):
+class WithLoss(Regressor):
+    """It trains through a method, and so is never called itself."""
+
+    def loss(self, x, labels):
+        return self.forward(x, labels)["loss"]
+
+
+def example_norms(model, *tables):
+    losses = [
+        model.forward(x[None], y[None])["loss"] for t in tables for x, y in zip(*t, strict=True)
+    ]
+    return bias_norms(model, losses)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("evaluate", ["loss", "__call__"])
+def test_an_evaluation_at_another_batch_size_stops_nothing(evaluate, has_gradients):
+    expected, optimizer = example_norms(model := WithLoss(), table(8, [5])), tracking(model)
+    for step in range(1, 4):
+        with torch.set_grad_enabled(has_gradients):
+            getattr(model, evaluate)(*table(3))
+        optimizer.zero_grad()
+        model.loss(*table(8, [5])).backward()
         optimizer.step()
+        assert_proportional(ratios(optimizer, step), expected)
+
+
+def test_nor_does_an_evaluation_of_other_layers():
+    (model := WithLoss()).average = nn.BatchNorm1d(8)
+    optimizer = tracking(model)
+    with torch.no_grad():
+        model.average(table(3)[0])
+    model.loss(*table(8, [5])).backward()
+    optimizer.step()
+    assert places(optimizer.suspects(1)) == [(1, 0, 0, 5, None)]
+
+
+@pytest.mark.parametrize("way", ["plain", "reentrant", "non-reentrant"])
+@pytest.mark.parametrize("backward", ["once", "in reverse", "twice"])
+@pytest.mark.parametrize("is_called", [False, True])
+def test_micro_batches_are_numbered_by_their_calls(is_called, backward, way):
+    tables = [table(4 + n % 3, [n % 4] * (n == 0), seed=n) for n in range(10)]
+    expected, optimizer = example_norms(model := WithLoss(), *tables), tracking(model)
+    if way != "plain":
+        model.run = partial(checkpoint, use_reentrant=way == "reentrant")
+    call = (lambda *x: model(*x)["loss"]) if is_called else model.loss
+    losses = [call(x.requires_grad_(), labels) for x, labels in tables]
+    in_turn = {"once": [sum(losses)], "in reverse": losses[::-1], "twice": [sum(losses)] * 2}
+    for loss in in_turn[backward]:
+        loss.backward(retain_graph=True)
+    optimizer.step()
+    assert places(optimizer.suspects(1)) == [(1, 0, 0, 0, None)]
+    assert_proportional(ratios(optimizer), expected)
+
+
+class Breaking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.LayerNorm(8), nn.LayerNorm(8)
+
+    def forward(self, x):
+        x = self.first(x)
+        torch._dynamo.graph_break()
+        return self.second(x)
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # dynamo's own, at a graph break
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("way", ["wrapped", "in place", "function", "forward", "one layer"])
+@pytest.mark.parametrize("make", [Breaking, lambda: nn.Sequential(*Breaking().children())])
+def test_a_model_that_is_compiled_later_is_refused_at_its_next_step(make, way, steps):
+    torch.compiler.reset()
+    optimizer = tracking(model := make())
+    for _ in range(steps):
+        model(torch.randn(2, 8)).sum().backward()
+        optimizer.step()
+    if way in ("in place", "one layer"):
+        (model if way == "in place" else next(model.children())).compile(backend="eager")
+        call = model
+    else:
+        what = {"wrapped": model, "function": lambda x: model(x), "forward": model.forward}[way]
+        call = torch.compile(what, backend="eager")
+    call(torch.randn(2, 8)).sum().backward()
+    with pytest.raises(ValueError, match="compiled"):
+        optimizer.step()
+
+
+@pytest.mark.filterwarnings("ignore")  # the Trainer has much to say about a CPU
+def test_a_trainer_that_compiles_is_refused(tmp_path):
+    torch.compiler.reset()
+    _, callback = trained(tmp_path, Regressor(), rows(24, [17]))
+    assert callback.suspects(1)[0].index == 17
+    with pytest.raises(ValueError, match="compile"):
+        trained(tmp_path, Regressor(), rows(24, [17]), torch_compile_backend="eager")
+
+
+def test_one_micro_batch_that_cannot_be_followed_is_refused():
+    class Flattening(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x).flatten(0, -2)
+
+    optimizer = tracking(model := Flattening(8))
+    model(torch.randn(2, 8)).sum().backward()
+    optimizer.step()
+    for shape in ((2, 8), (2, 3, 8)):
+        model(torch.randn(shape)).sum().backward()
+    with pytest.raises(ValueError, match=r"a batch of 2 .* shape \(6, 8\)"):
+        optimizer.step()
+
+
+def test_a_batch_may_hold_anything():
+    x = torch.ones(3, 2)
+    packed = nn.utils.rnn.pack_sequence([torch.ones(3)])
+    prompts = [{"prompt": [{"role": "user", "content": "Hi"}], "answer": None}]
+    inputs = {0: prompts, "x": UserDict(y=UserDict(z=x)), None: (object(), "a"), "packed": packed}
+    batch = Batch.of(inputs)
+    x += 1
+    kept = on_host(batch.inputs)
+    assert (batch.size, kept[0], kept[None]) == (3, prompts, (None, "a"))
+    assert kept["x"]["y"]["z"].sum() == kept["packed"].data.sum() * 2 == 6
+    assert [Batch.of(x).size for x in (prompts, None, "text")] == [0, 0, 0]
 
 
 def test_what_it_needs_is_named():
@@ -274,16 +399,12 @@ def test_what_it_needs_is_named():
         bridge.stabilize(inner).suspects()
 
 
-def test_the_hooks_go_with_the_optimizer_and_do_nothing_in_a_copy():
+def test_a_copy_of_the_model_is_not_followed():
     optimizer = tracking(model := convnet(partial(nn.BatchNorm2d, 4)))
-    torch.save(model, io.BytesIO())
     copy.deepcopy(model)(torch.randn(3, 3, 8, 8)).sum().backward()
     model(torch.randn(2, 3, 8, 8)).sum().backward()
     optimizer.step()
     assert len(optimizer.suspects()) == 2
-    del optimizer
-    gc.collect()
-    assert not any(x._forward_hooks or x._forward_pre_hooks for x in model.modules())
 
 
 def test_suspects_outlast_a_resume_and_reach_the_report_without_the_data(tmp_path, capsys):
@@ -299,7 +420,7 @@ def test_suspects_outlast_a_resume_and_reach_the_report_without_the_data(tmp_pat
         assert history.suspects() == optimizer.suspects()
         assert history.incidents() == optimizer.incidents()
         assert {x.step for x in history[:20].suspects()} <= set(range(21))
-        assert "<h3>Suspects</h3>" in history._repr_html_()
+        assert "time first" in history._repr_html_().partition("<h3>Suspects</h3>")[2]
     main(["report", str(tmp_path)])
     assert optimizer.suspects()[0].size in capsys.readouterr().out.partition("Suspects")[2]
 
