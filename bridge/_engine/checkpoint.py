@@ -20,7 +20,7 @@ from funclip.bridge._engine.binding import Binding
 from funclip.bridge._engine.state import EngineState
 from funclip.bridge._grads.devices import HOST
 from funclip.bridge._grads.dlpack import running_on, to_jax, to_torch
-from funclip.bridge._grads.parameters import without_wrappers
+from funclip.bridge._grads.parameters import uncompiled, without_wrappers
 
 ByPath = dict[str, Tensor]  # tensors by their paths in the state
 Misfits = dict[str, str]  # for each field of the state that can't be loaded, why
@@ -49,7 +49,9 @@ def load(saved: Any, current: EngineState, binding: Binding) -> EngineState:
     """The saved state, or an error that says how it differs from the `current` one."""
     _check_form(saved)
     form = _saved_form(current, binding)
-    tensors, wanted = dict(saved["state"]), _as_tensors(form, current.device)
+    wanted = _as_tensors(form, current.device)
+    # On the general path a state has the parameters' names, which releases took with `_orig_mod.`.
+    tensors = {x if x in wanted else uncompiled(x): tensor for x, tensor in saved["state"].items()}
     misfits = _missing_and_extra(tensors, wanted)
     norm_type = binding.policy.order.p
     if saved.get("norm_type", norm_type) != norm_type:

@@ -26,6 +26,7 @@ from funclip.bridge._engine.decision import Answer, Verdict
 from funclip.bridge._grads.devices import Vector
 from funclip.bridge._grads.dlpack import record_event
 from funclip.bridge._grads.gradients import Gradients, plain
+from funclip.bridge._grads.parameters import uncompiled
 from funclip.bridge._suspects.tracker import Measured, Tracker, without_overflows
 
 _LAG = 4  # steps; by then the device has long sent what we read
@@ -57,7 +58,7 @@ class _ModelOrder:
 
     def __init__(self, model: nn.Module | None) -> None:
         named = () if model is None else model.named_parameters()
-        self._places = {name: i for i, (name, _) in enumerate(named)}
+        self._places = {uncompiled(name): i for i, (name, _) in enumerate(named)}
         self._given: Sequence[str] | None = None
 
     def sort(self, names: Sequence[str], norms: np.ndarray) -> tuple[list[str], np.ndarray]:

@@ -15,6 +15,17 @@ Owner = nn.Module | dict[str, Tensor] | torch.optim.Optimizer
 
 # What DDP, torch.compile and the like put into the names of parameters.
 _WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
+_COMPILED = re.compile(r"(?<![^./])_orig_mod\.")
+
+
+def uncompiled(name: str) -> str:
+    return _COMPILED.sub("", name)
+
+
+def by_own_names(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Without what torch.compile puts into them, unless only that tells two apart."""
+    own = {uncompiled(name): p for name, p in named.items()}
+    return own if len(own) == len(named) else dict(named)
 
 
 def without_wrappers(name: str) -> str:
@@ -82,20 +93,21 @@ def named_parameters(source: Parameters, stacklevel: int) -> dict[str, Tensor]:
     named = {names[id(p)]: p for p in tensors}
     if len(named) < len(tensors):
         raise ValueError("Two different parameters have the same name. Give each its own.")
-    return named
+    return by_own_names(named)
 
 
 def parameters_by_id(owner: Owner) -> dict[int, Tensor]:
     """Those that it has now."""
     if isinstance(owner, nn.Module | dict):
-        return {id(p): p for p in parameters_by_name(owner).values()}
+        parameters = owner.values() if isinstance(owner, dict) else owner.parameters()
+        return {id(p): p for p in parameters}
     return {id(p): p for group in owner.param_groups for p in group["params"]}
 
 
 def parameters_by_name(owner: Owner, model: nn.Module | None = None) -> dict[str, Tensor]:
     """An optimizer's are named by the `model`, by the names that it has, or by torchrec's keys."""
     if isinstance(owner, nn.Module | dict):
-        return owner if isinstance(owner, dict) else dict(owner.named_parameters())
+        return by_own_names(owner if isinstance(owner, dict) else dict(owner.named_parameters()))
     keys = getattr(owner, "params", None)
     names = {id(p): key for key, p in keys.items()} if isinstance(keys, Mapping) else {}
     for group in owner.param_groups:
@@ -104,8 +116,8 @@ def parameters_by_name(owner: Owner, model: nn.Module | None = None) -> dict[str
     tensors = distinct("params", list(parameters_by_id(owner).values()))
     named = {names.get(id(p), str(i)): p for i, p in enumerate(tensors)}
     if len(named) < len(tensors):  # two models in one optimizer may repeat a name
-        return {f"{i}/{names.get(id(p), '')}": p for i, p in enumerate(tensors)}
-    return named
+        named = {f"{i}/{names.get(id(p), '')}": p for i, p in enumerate(tensors)}
+    return by_own_names(named)
 
 
 def _not_tensors(name: str, culprit: object) -> TypeError:
