@@ -12,6 +12,7 @@ import transformers
 from scipy import stats
 from tables import Row, print_table
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from funclip import bridge
@@ -20,6 +21,7 @@ from study.finetune import GPT2, MINILM, passages
 
 SEEDS, COUNT, SPOILED, BATCH = range(3), 300, 12, 6
 LARGE, TOP = 10, 20  # times the median norm; how many suspects are looked at
+LABELLED, FLIPPED, EPOCHS = 640, 32, 3
 IGNORED, END = -100, 50_256
 
 
@@ -138,6 +140,40 @@ def _row(name: str, make: Callable[[], Setup]) -> Row:
     }
 
 
+def _wrong_labels(seed: int) -> Row:
+    """MiniLM is fine-tuned to tell a passage's chapter, from data with some wrong labels."""
+    torch.manual_seed(seed)
+    classes = len(finetune.CHAPTERS)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        MINILM, num_labels=classes
+    )
+    tokens, labels = passages(MINILM, 16, 200)
+    chosen = torch.randperm(len(tokens))[:LABELLED]
+    tokens, labels = tokens[chosen], labels[chosen]
+    labels[:FLIPPED] = (labels[:FLIPPED] + torch.randint(1, classes, (FLIPPED,))) % classes
+
+    inner = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True)
+    optimizer = bridge.stabilize(inner, model=model, track_examples=True)
+    batches = [rows for _ in range(EPOCHS) for rows in torch.randperm(LABELLED).split(16)]
+    for rows in batches:
+        model(tokens[rows], labels=labels[rows]).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    suspects = dict.fromkeys(int(batches[x.step - 1][x.row]) for x in optimizer.suspects(100))
+    with torch.no_grad():
+        losses = cross_entropy(model.eval()(tokens).logits, labels, reduction="none")
+    return {
+        "MiniLM, seed": str(seed),
+        "Wrong labels": f"{FLIPPED} of {len(labels)}",
+        "Among as many suspects": str(sum(row < FLIPPED for row in list(suspects)[:FLIPPED])),
+        "Among as many largest losses": str(int((losses.topk(FLIPPED).indices < FLIPPED).sum())),
+    }
+
+
+def wrong_labels() -> None:
+    print_table(map(_wrong_labels, SEEDS))
+
+
 def trial() -> None:
     setups: dict[str, Callable[[], Setup]] = {
         "distilgpt2": partial(language_model, has_lora=False),
@@ -146,3 +182,4 @@ def trial() -> None:
         "ResNet-18, digits": convnet,
     }
     print_table(_row(name, make) for name, make in setups.items())
+    wrong_labels()
