@@ -26,7 +26,7 @@ from funclip.bridge._per_example.clip import ExampleGradients, norm_of, scaled
 from funclip.bridge._per_example.custom import refusing_other_passes, watching_nodes
 from funclip.bridge._per_example.graph import NO_DATA_PARALLEL, Graph, leaves_below, read_graph
 from funclip.bridge._per_example.terms import Gradient
-from funclip.bridge._per_example.trace import Trace
+from funclip.bridge._per_example.trace import Shared, Trace, storages
 from funclip.bridge._per_example.unsummed import Unsummed
 
 _ROUNDING = 1.05  # more than bfloat16 can add to a norm that isn't doubtful
@@ -174,7 +174,7 @@ def _measured(
     pairs = zip(graph.parameters, grads, strict=True)
     gradients = [_by_example(trace, p, grad) for p, grad in pairs if grad is not None]
     del grads, pairs  # or the factors would stay until all the sums are made
-    _warn_if_slow(trace, source, named)
+    _warn_if_slow(trace, _made_from_data(trace.shared, graph, source), named)
     batch = ExampleGradients(gradients, mask, losses.device)
     if trace.has_strays:  # blame the examples whose loss is bad, or failing those, all
         is_bad = ~losses.isfinite().numpy(force=True)
@@ -213,20 +213,26 @@ def _by_example(trace: Trace, parameter: Tensor, grad: Tensor) -> Gradient:
     return Gradient(unsummed.terms, parameter, unsummed.is_sparse_table)
 
 
-def _warn_if_slow(trace: Trace, source: Parameters, named: dict[str, Tensor]) -> None:
-    if trace.shared and isinstance(source, nn.Module):  # what the model holds is not the batch
-        for x in (*source.parameters(), *source.buffers()):
-            if x.layout == torch.strided:
-                trace.shared.pop(x.untyped_storage(), None)
-    for operator, node in trace.shared.values():
-        trace.slow[operator].append(node)
+def _made_from_data(shared: list[Shared], graph: Graph, source: Parameters) -> list[Shared]:
+    """What the module holds is no part of the batch. An input that needs a gradient may be."""
+    if not shared:
+        return []
+    is_module = isinstance(source, nn.Module)
+    held = storages([*source.parameters(), *source.buffers()] if is_module else [])  # type: ignore[union-attr]
+    inputs = {id(x) for x in graph.other_leaves if not isinstance(x, nn.Parameter)}
+    return [x for x in shared if x.data - held or (inputs and inputs & leaves_below([x.node]))]
+
+
+def _warn_if_slow(trace: Trace, shared: list[Shared], named: dict[str, Tensor]) -> None:
+    for step in shared:
+        trace.slow[step.operator].append(step.node)
     if trace.slow:
         below = leaves_below(node for nodes in trace.slow.values() for node in nodes)
         names = [name for name, p in named.items() if id(p) in below]
         warnings.warn(
             f"clipped_backward has no quick way through {', '.join(trace.slow)}, on the way to "
             f"{listing(names)}. The result is exact, but that runs once for each example."
-            + (_SHARED if trace.shared else ""),
+            + (_SHARED if shared else ""),
             stacklevel=6,
         )
 

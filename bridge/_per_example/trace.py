@@ -1,10 +1,10 @@
 """One backward pass, watched operator by operator, in which no sum over examples is carried out."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -44,13 +44,18 @@ _MAKES_ZEROS = "zeros", "zeros_like", "new_zeros", "_efficientzerotensor"
 _MOST_DENSE = 2**24  # values; to give up factors for more than this is worth a warning
 
 
+class Shared(NamedTuple):
+    operator: str
+    node: Any
+    data: set[Any]  # the storages of its operands that need no gradient
+
+
 class Trace(DispatchMode):
     """A rule gives each operator's results their owners. Without one, it runs for each example.
 
     Attributes:
         slow: the nodes of the graph that took the slow way, by the operator that made them.
-        shared: memory that needs no gradient and whose rows serve several examples, with the
-            operator and the node that read it.
+        shared: the steps at which weights met rows that serve several examples.
         has_strays: whether there were NaNs that could be traced to no example.
         watched: inside a custom function, copies of its cotangents, to show changes that we miss.
         can_run_again: inside one of torch's nodes, whether its results can be thrown away.
@@ -61,7 +66,7 @@ class Trace(DispatchMode):
         super().__init__()
         self.count, self.ledger, self._copies_factors = count, Ledger(), copies_factors
         self.slow: dict[str, list[Any]] = defaultdict(list)
-        self.shared: dict[Any, tuple[str, Any]] = {}
+        self.shared: list[Shared] = []
         self.has_strays = self._is_paused = False
         self.can_run_again = self.must_run_again = False
         self.watched: dict[Any, tuple[Tensor, Tensor]] | None = None
@@ -258,9 +263,9 @@ class Trace(DispatchMode):
             )
         # No graph tells encoded classes from the other examples, so this is only worth a warning.
         if any(x.is_compared for x in sums):
-            for x in tensors_in(call.args[:2], {}):
-                if not (self.is_cotangent(x) or x.requires_grad or x.is_sparse):
-                    self.shared[x.untyped_storage()] = str(call.operator), current_node()
+            operands = (x for x in tensors_in(call.args[:2], {}) if not self.is_cotangent(x))
+            data = storages(x for x in operands if not x.requires_grad)
+            self.shared.append(Shared(str(call.operator), current_node(), data))
         return None
 
     def _with_owners(self, call: Call, x: Tensor) -> Tensor:
@@ -298,6 +303,10 @@ class Trace(DispatchMode):
                     y.untyped_storage() for t in x.terms for y in tensors_in(t, {})
                 )
         return results
+
+
+def storages(tensors: Iterable[Tensor]) -> set[Any]:
+    return {x.untyped_storage() for x in tensors if x.layout == torch.strided}
 
 
 def _may_have_owners(x: Tensor) -> bool:

@@ -7,7 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from awkward import MODELS, TOKENS, VOCABULARY, D, chain, custom, floats, ids, linear, next_token
+from awkward import (
+    MODELS,
+    TOKENS,
+    VOCABULARY,
+    D,
+    chain,
+    custom,
+    experts,
+    floats,
+    ids,
+    linear,
+    next_token,
+)
 from looping import by_loop, compare, compare_by_loss, grads_of, quietly, trained
 from oracles import true_norm, wide
 from peers import need
@@ -414,3 +426,11 @@ def test_the_sums_are_in_bfloat16_where_the_bound_allows(limit, dtype):
     assert dtypes == [dtype]
     examples = by_loop(model, lambda y: model(y).tanh().sum(), x)
     assert_same_gradient(grads_of(model), clipped_mean(examples, limit), 0.02)
+
+
+@pytest.mark.parametrize("way", ["eager", "grouped_mm"])
+def test_a_load_balancing_loss_is_refused(way):
+    model, _, make = experts(way)
+    output = model(make(3, 5), output_router_logits=True)
+    with pytest.raises(ValueError, match="examples mix"):
+        bridge.clipped_backward(output.logits.mean((1, 2)) + output.aux_loss, model, 1.0)

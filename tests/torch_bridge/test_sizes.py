@@ -81,10 +81,11 @@ def test_scores_against_the_classes_in_a_buffer_need_no_warning(count):
         lambda m, x, other: m.f(x) @ m.g(other[:CLASSES]).T,
         lambda m, x, other: contrast(m.f(x), m.g(x + 1)),
         lambda m, x, other: contrast(m.f(x), m.g(torch.cat([x, other]))),
+        lambda m, x, other: contrast(m.f(x), m.g((x + 1).requires_grad_())),
         lambda m, x, other: torch.cdist(m.f(x), m.g(x + 1)),
         lambda m, x, other: (x @ x.T) @ m.f(x),
     ],
-    ids=["classes", "two towers", "more negatives", "cdist", "a graph"],
+    ids=["classes", "two towers", "more negatives", "an input with a gradient", "cdist", "a graph"],
 )
 def test_encoded_rows_that_may_be_other_examples_are_exact_and_worth_a_warning(function, count):
     """Their graph is that of the classes in a buffer."""
