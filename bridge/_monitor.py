@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from funclip._observe.embedding import log_stats, monitor_interval
 from funclip.bridge._compat.torchrec import lookups
+from funclip.bridge._grads.parameters import uncompiled
 
 Batch = tuple[Tensor, Tensor, list[int], Tensor | None]  # indices, offsets, tables, weights
 
@@ -51,7 +52,7 @@ def monitor_embeddings(model: nn.Module, *, every: int | None = None) -> Monitor
     if not readers and all(lookups(module) is None for module in model.modules()):
         raise ValueError("The model has no nn.Embedding, nn.EmbeddingBag or FBGEMM module.")
     hooks = [
-        module.register_forward_pre_hook(_hook(name, read, period), with_kwargs=True)
+        module.register_forward_pre_hook(_hook(uncompiled(name), read, period), with_kwargs=True)
         for name, module, read in (readers if period else [])
     ]
     return MonitorHandle(hooks)

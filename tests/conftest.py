@@ -80,6 +80,7 @@ def pytest_itemcollected(item):
 def fresh_accelerate():
     """Accelerate's state is global. A Trainer's loader stays in it until the collector runs."""
     yield
+    os.environ.pop("ACCELERATE_DYNAMO_BACKEND", None)  # which transformers 4 sets for good
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()

@@ -57,6 +57,7 @@ def words():
     made = tokenizer()
     made.backend_tokenizer.pre_tokenizer = need("tokenizers").pre_tokenizers.Whitespace()
     made.pad_token = "0"
+    made.model_input_names = ["input_ids", "attention_mask"]
     return made
 
 

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from funclip.bridge._compat.torch_autograd import is_compiled
+
 TRAINER = "transformers.Trainer"
 SFT = "trl.SFTTrainer"
 _KTO = "trl.KTOTrainer"
@@ -68,7 +70,8 @@ def _check_rows_are_examples(trainer: Any, feature: str, known: tuple[str, ...])
     is_flattening = is_a(trainer.data_collator, "transformers.DataCollatorWithFlattening")
     if is_flattening or getattr(trainer, "padding_free", False):
         raise _flattened_error(feature)
-    if trainer.args.torch_compile:
+    will_compile = trainer.accelerator.state.dynamo_plugin.backend != "NO"
+    if will_compile or any(map(is_compiled, trainer.model.modules())):
         raise ValueError(
             f"{feature} can't see into a compiled model. Turn torch_compile off; {_WITHOUT}"
         )

@@ -157,7 +157,7 @@ def test_its_own_weights_or_a_refusal(tmp_path, train, setup, way, outcome):
 def test_the_manual_shows_this_table():
     page = (Path(__file__).parents[2] / "docs" / "trainers.md").read_text()
     shown = re.findall(r"^\| \**(.+?)\** \| (\S+) \| (\S+) \| (\S+) \|$", page, re.MULTILINE)
-    assert shown[1:] == [
+    assert shown[2:] == [
         (name, *("refused" if isinstance(x, Refused) else x for x in outcomes))
         for name, (_, *outcomes) in TABLE.items()
     ]
