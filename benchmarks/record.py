@@ -11,8 +11,8 @@ from harness import REHEARSAL, extra_peak_bytes, in_new_process, milliseconds
 from tables import Row
 
 import funclip
-from funclip._incidents.reading import Reading
-from funclip._observe.journal import Journal
+from funclip._recording.journal import Journal
+from funclip._run.scan import reading
 
 STEPS, LAYERS = (1000, 10) if REHEARSAL else (10**6, 1000)
 
@@ -40,11 +40,14 @@ def _size() -> Row:
 
 def _run(folder: Path) -> None:
     """No model would get through so many steps, so the figures go straight to the journal."""
-    journal, names = Journal(folder, ""), list(map(str, range(LAYERS)))
+    journal, names = Journal(folder), list(map(str, range(LAYERS)))
     ordinary = np.random.default_rng(0).lognormal(-4, 0.2, (97, LAYERS))
     totals = np.linalg.norm(ordinary, axis=1).tolist()
     for step in range(1, STEPS + 1):
         factor, row = 100 if step % 500 == 0 else 1, step % len(ordinary)
         norm, norms = factor * totals[row], factor * ordinary[row]
-        journal.add(Reading(step, norm, 2 + row / 1000, names=names, norms=norms), 1.0, True)
+        metrics = {"loss": 2 + row / 1000, "grad_norm": norm, "clip_threshold": 1.0}
+        metrics |= {"clip_scale": min(1, 1 / norm), "skipped": 0, "learning_rate": 1e-3}
+        now = reading(metrics | {"step": step})._replace(names=names, norms=norms)
+        journal.add(metrics, now, is_leader=True)
     journal.write()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import uuid
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,33 +12,31 @@ import torch
 from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
-from funclip._incidents.incident import Incident
-from funclip._incidents.suspects import Suspect
-from funclip._observe.history import History
+from funclip._files.record import IN_A_TRAINERS_FOLDER
 from funclip._observe.log_lines import log_interval
-from funclip._observe.record import joined
-from funclip._observe.record_folder import IN_A_TRAINERS_FOLDER
 from funclip._steps.limits import Limit
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling, is_unscaled
 from funclip.bridge._compat.trainers import HIDDEN
-from funclip.bridge._distributed.collectives import barrier, mean_over_ranks, rank
+from funclip.bridge._distributed.collectives import mean_over_ranks, rank
 from funclip.bridge._engine.engine import Engine, Result
 from funclip.bridge._engine.options import (
     MAX_SKIPS,
     Options,
     Skipping,
-    as_folder,
+    record_folder,
     stabilizing_clipper,
 )
 from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.gradients import plain
 from funclip.bridge._optimizer.stand_in import OptimizerWrapper, check_wrappable
+from funclip.bridge._watch.accounts import Accounts
+from funclip.bridge._watch.watch import Watch
 
 # Of each clipper and group. The others follow from these, or seldom move.
 _LOGGED = "grad_norm", "clip_threshold", "skip_threshold", "loss_threshold"
 
 
-class Callback:
+class Callback(Accounts):
     def __init__(
         self,
         transformation: optax.GradientTransformation,
@@ -52,7 +51,7 @@ class Callback:
         record: bool | str | os.PathLike[str] = True,
         track_examples: bool = False,
     ) -> None:
-        self._folder = None if record is True else as_folder(record, may_watch=incidents)
+        self._folder = None if record is True else record_folder(record, may_watch=incidents)
         self._uses_trainers_folder = record is True and incidents
         self._options = Options(
             transformation,
@@ -66,7 +65,7 @@ class Callback:
             track_examples=track_examples,
             examples_from="batches",
         )
-        self._engines: list[Engine] = []  # one for each optimizer
+        self._watches = []
         self._losses: list[Tensor] = []  # of the backward passes that led to this step
         self._has_used_losses = False
 
@@ -93,40 +92,15 @@ class Callback:
 
     def metrics(self) -> dict[str, Tensor]:
         """What the last step did. With several optimizers, each key is led by a position."""
-        return self._merged([engine.metrics() for engine in self._engines])
+        return {
+            watch.prefix + name: x
+            for watch in self._started()
+            for name, x in watch.engine.metrics().items()
+        }
 
-    def leaf_norms(self) -> dict[str, Tensor]:
-        """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
-        return self._merged([engine.leaf_norms() for engine in self._engines])
-
-    def incidents(self) -> list[Incident]:
-        """The last 1,000 times that each optimizer's run was hurt, at the trainer's steps."""
-        self._check_started()
-        incidents = [x for engine in self._engines for x in engine.journal().detector.incidents()]
-        return sorted(incidents, key=lambda incident: incident.step)
-
-    def history(self) -> History:
-        """The run so far: each step's loss and norm, the layers' norms, and the incidents."""
-        self._check_started()
-        pairs = zip(_prefixes(len(self._engines)), self._engines, strict=True)
-        return History._of(joined({prefix: x.journal().saved() for prefix, x in pairs}))
-
-    def suspects(self, top: int = 20) -> list[Suspect]:
-        """The run's worst examples, worst first, whether or not their steps were hurt.
-
-        It needs `track_examples=True`. At most 100 are kept. Any rank may ask by itself.
-        """
-        self._check_started()
-        return self._engines[0].suspects(top)
-
-    def batches(self) -> dict[int, list[Any]]:
-        """By step, this rank's inputs where the last four incidents had their worst examples."""
-        self._check_started()
-        return self._engines[0].batches()
-
-    def _check_skips(self, most: int) -> None:
-        for engine in self._engines:
-            engine.check_skips(most)
+    @property
+    def _engines(self) -> list[Engine]:
+        return [watch.engine for watch in self._watches]
 
     @property
     def _judges_loss(self) -> bool:
@@ -137,30 +111,14 @@ class Callback:
         return self._judges_loss or self._options.incidents
 
     def _log_line(self, is_written: bool) -> dict[str, Tensor]:
-        lines = []
-        for engine, recent in zip(self._engines, self._recent, strict=True):
-            line = {k: x for k, x in engine.metrics().items() if k.rpartition("/")[2] in _LOGGED}
-            lines.append(line | recent.metrics(is_written))
-        return self._merged(lines)
+        line = {k: x for k, x in self.metrics().items() if k.rpartition("/")[2] in _LOGGED}
+        for watch, recent in zip(self._watches, self._recent, strict=True):
+            line |= {watch.prefix + name: x for name, x in recent.metrics(is_written).items()}
+        return line
 
     def _finish(self) -> None:
-        """Warn of what is still unread, write it, and let go of the model."""
-        for engine in self._engines:
-            engine.buffers = None
-            if engine.tracker is not None:
-                engine.tracker.hooks.remove()
-                barrier()  # so that every rank has posted its last suspects
-            if self._options.incidents:
-                engine.journal().write()
-
-    def _check_started(self) -> None:
-        if not self._engines:
-            raise ValueError("Training has not started, so nothing is measured yet.")
-
-    def _merged(self, by_engine: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-        self._check_started()
-        pairs = zip(_prefixes(len(by_engine)), by_engine, strict=True)
-        return {prefix + name: x for prefix, values in pairs for name, x in values.items()}
+        for watch in self._watches:
+            watch.finish()
 
     def _bind(
         self,
@@ -175,14 +133,18 @@ class Callback:
             raise ValueError(f"The state is for {len(saved)} optimizers, not {len(optimizers)}.")
         if self._options.track_examples and len(optimizers) > 1:
             raise ValueError("track_examples can't tell whose a pass is, with several optimizers.")
-        folder, engines = self._record_folder(trainers_folder), []
-        for optimizer, prefix in zip(optimizers, _prefixes(len(optimizers)), strict=True):
+        folder = self._record_folder(trainers_folder)
+        group = uuid.uuid4().hex
+        watches = []
+        for n, optimizer in enumerate(optimizers):
+            prefix = f"{n}/" if len(optimizers) > 1 else ""
             own = folder / f"optimizer-{prefix}" if folder and prefix else folder
-            engines.append(Engine(optimizer, self._options, model=model, prefix=prefix, folder=own))
-        for engine, state_dict in zip(engines, saved or [], strict=False):
-            engine.restore(engine.load(state_dict))
-        self._engines, self._losses = engines, []
-        self._recent = list(map(_Recent, engines))
+            watches.append(Watch(Engine(optimizer, self._options, model=model), own, prefix, group))
+        for watch, state_dict in zip(watches, saved or [], strict=False):
+            watch.restore(watch.load(state_dict))
+        self._watches = watches
+        self._losses = []
+        self._recent = list(map(_Recent, watches))
 
     def _index_of(self, optimizer: Any, optimizers: list[Any]) -> int:
         """Of its engine. One that has replaced another of the trainer's `optimizers` takes over."""
@@ -226,7 +188,8 @@ class Callback:
         To skip, the caller must keep the step from the optimizer. It is not enough to drop the
         gradients: many optimizers would still count the step, and some raise.
         """
-        engine = self._engines[index]
+        watch = self._watches[index]
+        engine = watch.engine
         if not _has_had_gradients(engine):
             return None
         loss = torch.stack(self._losses).sum() * weight if self._losses else None
@@ -234,11 +197,11 @@ class Callback:
             loss = mean_over_ranks(loss)  # bad data may reach one rank alone
         self._has_used_losses = True
         scaling = _unscale_(scaler, engine.owner)
-        result = engine.clip(scaling, loss, step=step)
+        result = watch.clip(scaling, loss, step=step)
         loss_scale = None
-        if scaler is not None and engine.tracker is not None:
+        if scaler is not None and watch.tracker is not None:
             loss_scale = scaler.scale(torch.ones((), device=engine.state.device))
-        engine.look_for_incidents(scaling, loss_scale)
+        watch.look(scaling, loss_scale)
         self._recent[index].add(result.norm)
         return result
 
@@ -256,23 +219,24 @@ class Callback:
 class _Recent:
     """What happened since a trainer's last log line. Nothing here waits for a device."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._counts, self._peak = engine.state.counts(), torch.tensor(torch.nan)
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._counts = watch.engine.state.counts()
+        self._peak = torch.tensor(torch.nan)
 
     def add(self, norm: Tensor) -> None:
         finite = norm.nan_to_num(torch.nan, torch.nan)  # the others show as skips
         self._peak = torch.fmax(finite, self._peak)
 
     def metrics(self, restart: bool) -> dict[str, Tensor]:
-        counts, peak = self._engine.state.counts(), self._peak
+        counts, peak = self._watch.engine.state.counts(), self._peak
         steps, clips, skips = (counts - self._counts.to(counts.device)).float()
         if restart:
             self._counts, self._peak = counts, torch.tensor(torch.nan)
         rate = clips / steps.clamp(min=1)
         line = {"grad_norm_max": peak, "recent_skips": skips, "recent_clip_rate": rate}
-        if (watch := self._engine.watch) is not None:
-            line["incidents"] = upload(np.array(watch.count_so_far(), "f"), counts.device)
+        if self._watch.engine.options.incidents:
+            line["incidents"] = upload(np.array(self._watch.count_so_far(), "f"), counts.device)
         return line
 
 
@@ -290,10 +254,6 @@ def _check_optimizer(optimizer: Any) -> None:
         raise ValueError("The optimizer clips already. Use the wrapper or the callback.")
     if isinstance(optimizer, torch.optim.LBFGS):
         raise several_passes_error(optimizer)
-
-
-def _prefixes(count: int) -> list[str]:
-    return [f"{i}/" for i in range(count)] if count > 1 else [""] * count
 
 
 def _unscale_(scaler: torch.amp.GradScaler | None, optimizer: Any) -> Scaling:

@@ -97,7 +97,4 @@ class Clipper:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from `state_dict`. One that doesn't fit is refused, and nothing changes."""
-        self._engine.restore(self._engine.load(state_dict))
-
-    def _check_skips(self, most: int) -> None:
-        raise ValueError("A Clipper never skips a step. GradientClippingOptimizer can.")
+        self._engine.state = self._engine.load(state_dict)

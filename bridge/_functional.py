@@ -15,7 +15,7 @@ from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._distributed.gradients import collect
 from funclip.bridge._distributed.groups import NO_GROUPS, Groups, ParamToGroups
 from funclip.bridge._engine.decision import Inputs, stateless_decider
-from funclip.bridge._engine.watch import check_finite
+from funclip.bridge._engine.errors import check_finite
 from funclip.bridge._grads.gradients import PartNorms, is_dtensor
 from funclip.bridge._grads.parameters import Tensors, as_list, distinct, parameter_list
 from funclip.bridge._operators import operands, operator

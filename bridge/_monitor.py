@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from funclip._observe.embedding import log_stats, monitor_interval
+from funclip._embedding import log_stats, monitor_interval
 from funclip.bridge._compat.torchrec import lookups
 from funclip.bridge._grads.parameters import uncompiled
 

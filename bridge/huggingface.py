@@ -56,8 +56,7 @@ class ClipCallback(Callback, TrainerCallback):
         packed = state.stateful_callbacks.get("funclip")
         saved = None if packed is None else [_unpacked(packed)]
         self._bind(objects["model"], [_unwrapped(trainer.optimizer)], saved, args.output_dir)
-        watch = self._engines[0].watch
-        self._incidents_logged = 0 if watch is None else watch.count_so_far()
+        self._incidents_logged = self._watches[0].count_so_far()
         # The other callbacks see clipped gradients, as they do under max_grad_norm.
         handler = trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
@@ -105,9 +104,10 @@ class ClipCallback(Callback, TrainerCallback):
         """Those found since the last log line, briefly: the Trainer hides a long text."""
         if not self._options.incidents:
             return {}
-        detector = self._engines[0].journal().detector
-        new, self._incidents_logged = detector.count - self._incidents_logged, detector.count
-        latest = detector.incidents()[-new:][-3:] if new > 0 else []
+        incidents = self.incidents()
+        new = self._watches[0].count_so_far() - self._incidents_logged
+        self._incidents_logged += new
+        latest = incidents[-new:][-3:] if new > 0 else []
         text = "; ".join(f"{incident.kind} at step {incident.step}" for incident in latest)
         return {"incident": text} if text else {}
 
@@ -130,8 +130,7 @@ class ClipCallback(Callback, TrainerCallback):
     def _tracking(
         self, model: nn.Module, inputs: Any, tokens_in_step: Tensor | int | None
     ) -> Iterator[None]:
-        tracker = self._engines[0].tracker
-        assert tracker is not None
+        tracker = self._tracker()
         batch = self._batch(inputs, tokens_in_step)
         tracker.hooks.begin(batch)
         rows = RowsKept(inputs)
@@ -159,7 +158,7 @@ class ClipCallback(Callback, TrainerCallback):
         save(*args, **kwargs)
 
     def _packed(self) -> str:
-        return base64.b64encode(to_bytes(self._engines[0].state_dict())).decode()
+        return base64.b64encode(to_bytes(self._watches[0].state_dict())).decode()
 
 
 def _unwrapped(optimizer: Any) -> Any:

@@ -65,7 +65,7 @@ class ClipCallback(Callback, pl.Callback):
     ) -> None:
         self._is_in_batch = True
         self._batch_has_backward = self._batch_has_step = False
-        if (tracker := self._engines[0].tracker) is not None:
+        if (tracker := self._watches[0].tracker) is not None:
             tracker.hooks.begin(Batch.of(batch))
 
     def on_before_backward(
@@ -96,7 +96,7 @@ class ClipCallback(Callback, pl.Callback):
         self._let_go(trainer)
 
     def state_dict(self) -> dict[str, Any]:
-        states = self._saved or [engine.state_dict() for engine in self._engines]
+        states = self._saved or [watch.state_dict() for watch in self._watches]
         return {"optimizers": states} if states else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

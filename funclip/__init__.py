@@ -3,13 +3,13 @@
 from funclip import _moved  # noqa: F401
 from funclip._base import fork as _fork  # noqa: F401  (it must see forks before the bridge loads)
 from funclip._base.states import ClipState
+from funclip._embedding import EmbeddingMonitor, embedding_input_stats
 from funclip._observe.blame import check_skips, leaf_norms, leaf_report
-from funclip._observe.embedding import EmbeddingMonitor, embedding_input_stats
-from funclip._observe.history import History
 from funclip._observe.log_lines import log_grad_norm
 from funclip._observe.metrics import metrics
-from funclip._observe.plots import plot_leaf_norms, plot_norms, plot_run
 from funclip._per_example.clipped_grad import clipped_grad
+from funclip._plots import plot_norms, plot_run
+from funclip._recording.history import History
 from funclip._steps.combine import global_norm
 from funclip._steps.scaling import LossScale
 from funclip._transforms.adaptive import adagc, autoclip, zclip
@@ -46,7 +46,6 @@ __all__ = [
     "log_grad_norm",
     "metrics",
     "migrate_state",
-    "plot_leaf_norms",
     "plot_norms",
     "plot_run",
     "scale_loss",
@@ -54,4 +53,4 @@ __all__ = [
     "stabilize",
     "zclip",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -4,12 +4,15 @@ import argparse
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from funclip._observe import report
-from funclip._observe.files import replacing
-from funclip._observe.history import History
-from funclip._observe.recorded import Run, steps_in
+from funclip._files import find
+from funclip._files.replacing import replacing
+from funclip._report import render
+from funclip._run.run import Run
+from funclip._run.scan import Scan
+from funclip._run.steps import steps_in
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -17,37 +20,49 @@ def main(arguments: list[str] | None = None) -> None:
     command = parser.add_subparsers(required=True).add_parser(
         "report", help="say what hurt a run, and what clipping did"
     )
-    command.add_argument(
-        "paths",
-        nargs="+",
-        metavar="PATH",
-        help="a trainer's folder, a record, a trainer_state.json or a saved History",
-    )
-    command.add_argument(
-        "--html", type=Path, metavar="FILE", help="also write one page, with plots"
-    )
+    add = command.add_argument
+    add("paths", nargs="+", metavar="PATH", help="a record, a History, any log, or their folder")
+    for option in ("--loss", "--grad-norm", "--step"):
+        add(option, metavar="COLUMN", help="where the usual names won't do")
+    add("--json", action="store_true", help="print the incidents and suspects for a program")
+    add("--html", type=Path, metavar="FILE", help="also write one page, with plots")
+    add("--plot", action="append", default=[], metavar="COLUMN", help="draw this on that page too")
     options = parser.parse_args(arguments)
     if options.html and options.html.resolve() in [Path(x).resolve() for x in options.paths]:
         command.error("--html would overwrite the run itself.")
+    if options.plot and not options.html:
+        command.error("--plot needs --html.")
+    given = find.named(loss=options.loss, grad_norm=options.grad_norm, step=options.step)
     try:
-        runs = {path: _load(path) for path in options.paths}
+        runs = _load(options.paths, given)
         if options.html:
             with replacing(options.html) as file:
-                file.write(report.as_page(runs).encode())
+                file.write(render.as_page(runs, options.plot).encode())
     except (OSError, ValueError) as error:
         sys.exit(f"funclip: {error}")
-    text, encoding = report.as_text(runs, shutil.get_terminal_size().columns), sys.stdout.encoding
+    width = shutil.get_terminal_size().columns
+    text = render.as_json(runs) if options.json else render.as_text(runs, width)
+    encoding = sys.stdout.encoding
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except BrokenPipeError:  # as under `| head`; Python would flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _load(path: str) -> Run:
-    run = History.load(path)._run()
-    if not steps_in(run.rows):
-        raise ValueError(f'{path!r} has no step with a "loss" or a "grad_norm".')
-    return run
+def _load(paths: list[str], given: dict[str, str]) -> dict[str, Run]:
+    runs = {}
+    for path in paths:
+        found = find.read(Path(path), given)
+        if not (watched := {name: run for name, run in found.items() if steps_in(run)}):
+            columns = sorted({name for run in found.values() for name in run.names()})
+            raise ValueError(
+                f"{path!r} has no step with a loss or a gradient norm, only {columns}. Name one "
+                "with --loss or --grad-norm."
+            )
+        for name, run in watched.items():
+            label = path if len(found) == 1 else name if len(paths) == 1 else f"{path}: {name}"
+            runs[label] = replace(run, incidents=Scan(run).read(run))
+    return runs
 
 
 if __name__ == "__main__":

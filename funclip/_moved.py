@@ -2,6 +2,9 @@
 
 import importlib
 import sys
+from typing import Any, NamedTuple
+
+from funclip._recording.history import History  # noqa: F401
 
 _HOMES = {
     "_state": "_base.states",
@@ -9,11 +12,29 @@ _HOMES = {
     "_rules": "_base.states",
     "_window": "_base.states",
     "_loss_scale": "_steps.scaling",
-    "_history": "_observe.history",
-    "_embedding": "_observe.embedding",
+    "_history": "_moved",
+    "_observe.table": "_moved",
+    "_observe.recorded": "_run.scan",
+    "_observe.history": "_recording.history",
+    "_observe.embedding": "_embedding",
     "_observe.incidents": "_incidents.detector",
     "_observe.past": "_incidents.past",
 }
+
+
+class Block(NamedTuple):
+    """With `Table`, what a History that was pickled up to 0.2 had its rows in."""
+
+    row: int
+    names: tuple[str, ...]
+    values: Any
+
+
+class Table:
+    pass
+
+
+_Block, _Table = Block, Table
 
 for _released, _home in _HOMES.items():
     sys.modules[f"funclip.{_released}"] = importlib.import_module(f"funclip.{_home}")

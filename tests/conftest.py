@@ -80,7 +80,8 @@ def pytest_itemcollected(item):
 def fresh_accelerate():
     """Accelerate's state is global. A Trainer's loader stays in it until the collector runs."""
     yield
-    os.environ.pop("ACCELERATE_DYNAMO_BACKEND", None)  # which transformers 4 sets for good
+    for name in [x for x in os.environ if x.startswith("ACCELERATE_")]:  # a Trainer sets some
+        del os.environ[name]
     if state := sys.modules.get("accelerate.state"):
         state.AcceleratorState._reset_state(reset_partial_state=True)
         state.GradientState._reset_state()

@@ -1,5 +1,6 @@
 """Cases that run on every rank of a real gloo group. `test_ranks.py` starts them."""
 
+import gc
 import io
 import math
 import os
@@ -192,7 +193,7 @@ def bad_values_on_one_rank():
                 grads[where] = mine([1.0], [bad])
                 params = holding(*grads)
                 groups = over_world(params[0])
-                named = mine("Largest leaves", f"Non-finite leaves: '{where}'")
+                named = mine("Largest", f"Not finite: '{where}'")
                 with pytest.raises(RuntimeError, match=f"On this rank: {named}"):
                     bridge.clip_grad_norm_(params, 1, order, True, param_to_pgs=groups)
                 assert_close(bridge.clip_grad_norm_(params, 1, order, param_to_pgs=groups), bad)
@@ -349,7 +350,7 @@ def settings_that_decide_must_match():
 
 def one_rank_may_raise():
     params = holding(mine([math.nan], [1]))
-    with mine(pytest.raises(RuntimeError, match=r"On this rank.*'0' \(nan"), nullcontext()):
+    with mine(pytest.raises(RuntimeError, match=r"On this rank: Not finite: '0'"), nullcontext()):
         bridge.clip_grad_norm_(params, 1, 2, mine(True, False), param_to_pgs=over_world(*params))
 
 
@@ -394,6 +395,7 @@ def fsdp2_under_a_scaler_backs_off_on_every_rank():
 
 
 def accelerate_on_two_processes():
+    gc.collect()  # an earlier case's Trainer has its loader in Accelerate's state until then
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")

@@ -2,18 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import torch
 from torch import Tensor, nn
 
-from funclip._base.checks import check_size
 from funclip._base.order import EUCLIDEAN
-from funclip._incidents.suspects import Suspect
-from funclip._observe.blame import culprits, leaf_norms, streak_error
-from funclip._observe.journal import Bookmark, Journal
+from funclip._observe.blame import leaf_norms, streak_error
 from funclip._observe.log_lines import log_line
 from funclip._steps.limits import Factor
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling
@@ -25,19 +21,29 @@ from funclip.bridge._engine import checkpoint, elementwise
 from funclip.bridge._engine.binding import Binding
 from funclip.bridge._engine.buffers import Buffers, Outcome
 from funclip.bridge._engine.decision import Answer, Inputs, Verdict, total_norm
+from funclip.bridge._engine.errors import blame_own, blame_parts, check_finite, holding_nan
 from funclip.bridge._engine.fused import Fused, as_grad_scale
 from funclip.bridge._engine.in_backward import InBackward
 from funclip.bridge._engine.options import Options
 from funclip.bridge._engine.parts import new_names
 from funclip.bridge._engine.state import EngineState
-from funclip.bridge._engine.watch import Context, Hints, Watch, blame, check_finite, holding_nan
 from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.dlpack import running_on
 from funclip.bridge._grads.gradients import Gradients, PartNorms, any_float64, plain
 from funclip.bridge._grads.parameters import Owner, parameters_by_id, parameters_by_name
-from funclip.bridge._suspects.tracker import Tracker
 
 _SGD_SETTINGS = {"momentum", "dampening", "nesterov"}  # trainers and torchrec hide the class
+
+
+class Figures(NamedTuple):
+    """What a step measured and decided, for whoever watches the run."""
+
+    answer: Answer
+    verdict: Verdict | None  # if the host has read it
+    norms: Tensor  # of the parts, or of the whole
+    loss: Tensor | float | None
+    has_all_gradients: bool
+    stall: RuntimeError | None  # to raise, after too many skips in a row
 
 
 class Result(NamedTuple):
@@ -48,13 +54,7 @@ class Result(NamedTuple):
     # What fused optimizers must heed in that call, since it was left to them.
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
-
-
-class Loaded(NamedTuple):
-    """A `state_dict` that has been found to fit."""
-
-    state: EngineState
-    bookmark: Bookmark | None
+    figures: Figures | None = None  # unless the gradients have only shapes
 
 
 class Engine:
@@ -62,14 +62,11 @@ class Engine:
 
     Args:
         model: names an optimizer's parameters. A skipped step is taken out of its buffers.
-        prefix: tells this engine's incidents from those of others.
-        folder: for its record.
     """
 
     binding: Binding
     state: EngineState
     buffers: Buffers | None
-    watch: Watch | None
     _earlier_core: object  # the state that the last call of `clip` began with
     _in_backward: InBackward | None  # until the first step has checked them
 
@@ -79,35 +76,31 @@ class Engine:
         options: Options,
         groups: Groups = NO_GROUPS,
         model: nn.Module | None = None,
-        prefix: str = "",
-        folder: Path | None = None,
     ) -> None:
         self.owner, self.options, self.model = owner, options, model
-        self._prefix, self._folder = prefix, folder
         named = parameters_by_name(owner, model)
         binding = Binding(named, options, groups)
         self._bind(binding, binding.initial_state(list(named.values())), named, owner)
-        self._start_watching()
+        self._start()
 
     def __getstate__(self) -> dict[str, Any]:
         """Compiled programs can't be pickled, and plain pickle can't load a uint32 tensor."""
         named = self._named(self.parameters())
         agreement = self.binding.agreement if self.binding.is_agreed else None
         return {
-            "attributes": (self.owner, self.options, self.model, self._prefix, self._folder),
+            "attributes": (self.owner, self.options, self.model),
             "binding": (named, self.options, self.binding.groups, agreement),
             "saved": checkpoint.to_bytes(self.state_dict()),
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         """The owner may hold this engine, and so not be whole yet."""
-        self.owner, self.options, self.model, self._prefix, self._folder = pickled["attributes"]
+        self.owner, self.options, self.model = pickled["attributes"]
         binding, named = Binding(*pickled["binding"]), pickled["binding"][0]
         initial = binding.initial_state(list(named.values()))
         saved = checkpoint.from_bytes(pickled["saved"])
         self._bind(binding, checkpoint.load(saved, initial, binding), named, optimizer=None)
-        self._start_watching()
-        self.restore(Loaded(self.state, self._bookmark_in(saved)))
+        self._start()
 
     @torch.no_grad()
     def clip(
@@ -116,15 +109,13 @@ class Engine:
         loss: Tensor | float | None = None,
         *,
         fused: Fused | None = None,
-        step: int | None = None,
     ) -> Result:
         """Unscale and clip the gradients in place, and say whether to step.
 
-        An error leaves the gradients and the state as they were, but for that of too many skips.
+        An error leaves the gradients and the state as they were.
 
         Args:
             fused: the optimizers that step next. The factor and the verdict may be left to them.
-            step: its number in incidents, if a trainer counts the steps.
         """
         check_not_traced()
         parameters = self.parameters()
@@ -174,14 +165,12 @@ class Engine:
             self.buffers.settle(outcome, scaling.has_scaler, is_same_step)
         self._earlier_core = self.state.core
         self.state, self.has_stepped = state, True
-        if self.watch is not None:
-            context = self._context(step or state.step_count, parameters, gradients)
-            self.watch.add(answer, inputs.norms.values, loss, context, is_read=verdict is not None)
-        self._report(verdict, scaling)
-        if stall is not None:
-            raise stall
+        if self.options.log_every and state.step_count % self.options.log_every == 0:
+            log_line(rank(), state.step_count, self.metrics())
+        has_all_gradients = sum(len(kind.slots) for kind in gradients.kinds) == len(parameters)
+        figures = Figures(answer, verdict, inputs.norms.values, loss, has_all_gradients, stall)
         found_inf = answer.unread("skipped").float() if may_skip and verdict is None else None
-        return Result(answer.norm(gradients), not is_skipped, grad_scale, found_inf)
+        return Result(answer.norm(gradients), not is_skipped, grad_scale, found_inf, figures)
 
     def parameters(self) -> list[Tensor]:
         """Those that the owner has now. The state follows them if they have changed."""
@@ -211,7 +200,7 @@ class Engine:
 
     def metrics(self) -> dict[str, Tensor]:
         metrics = self.state.metrics(self.binding.general is not None, self.options.has_optimizer)
-        if "clip_scale" in metrics and self._is_sgd():
+        if "clip_scale" in metrics and self.is_sgd():
             metrics["step_scale"] = metrics["clip_scale"]
         return metrics
 
@@ -229,43 +218,6 @@ class Engine:
                 )
             return dict(zip(names, state.in_torch(norms), strict=False))
 
-    def look_for_incidents(self, scaling: Scaling, loss_scale: Tensor | None) -> None:
-        """Apart from `clip`, since gradients may be clipped before a scaler shows itself."""
-        if self.buffers is not None and scaling.has_scaler:
-            self.buffers.note_scaler()
-        if self.watch is not None:
-            self.watch.look(scaling.has_scaler, loss_scale, self.state.device)
-
-    def journal(self) -> Journal:
-        """This waits for the device."""
-        if self.watch is None:
-            raise ValueError("No incidents and no history are being kept. Pass incidents=True.")
-        return self.watch.journal()
-
-    @property
-    def tracker(self) -> Tracker | None:
-        return None if self.watch is None else self.watch.tracker
-
-    def suspects(self, top: int) -> list[Suspect]:
-        check_size("top", top, 1)
-        self._tracking()
-        return self.journal().ranking.suspects[:top]
-
-    def batches(self) -> dict[int, list[Any]]:
-        return self._tracking().batches(self.journal().detector.incidents())
-
-    def _tracking(self) -> Tracker:
-        if self.tracker is None:
-            raise ValueError("Examples are not being tracked. Pass track_examples=True.")
-        return self.tracker
-
-    def check_skips(self, most: int) -> None:
-        core = self.state.read()
-        if core.skip_state and (streak := int(core.skip_state.skipped_streak)) >= most:
-            incidents = self.journal().detector.incidents() if self.watch else []
-            detail = " ".join(map(str, incidents[-1:]))
-            raise streak_error(streak, core, detail, holding_nan(self._named(self.parameters())))
-
     def check_can_grow(self) -> None:
         if self.binding.has_history_by_part(self.state):
             raise ValueError(
@@ -275,37 +227,22 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         self.parameters()
-        saved = checkpoint.save(self.state, self.binding, self.binding.names)
-        bookmark = self.watch and self.journal().bookmark()
-        return saved | {checkpoint.INCIDENTS: bookmark} if bookmark else saved
+        return checkpoint.save(self.state, self.binding, self.binding.names)
 
-    def load(self, saved: Mapping[str, Any]) -> Loaded:
-        """For `restore`. A `state_dict` that doesn't fit is refused, and nothing changes."""
+    def load(self, saved: Mapping[str, Any]) -> EngineState:
+        """A state to put in place. A `state_dict` that doesn't fit is refused."""
         float64 = any_float64(self.parameters()) or self.state.float64  # after model.double()
-        state = checkpoint.load(saved, self.state._replace(float64=float64), self.binding)
-        return Loaded(state, self._bookmark_in(saved))
+        return checkpoint.load(saved, self.state._replace(float64=float64), self.binding)
 
-    def restore(self, loaded: Loaded) -> None:
-        self.state = loaded.state
-        if self.watch is not None:
-            self.watch.go_to(loaded.bookmark)
-
-    def forget(self) -> None:
-        parameters = self.parameters()
-        self.restore(Loaded(self.binding.initial_state(parameters), bookmark=None))
-
-    def _bookmark_in(self, saved: Mapping[str, Any]) -> Bookmark | None:
-        if self.watch is None or checkpoint.INCIDENTS not in saved:
-            return None
-        return self.journal().parse(saved[checkpoint.INCIDENTS])
+    def is_sgd(self) -> bool:
+        groups = getattr(self.owner, "param_groups", ())
+        return bool(groups) and all(group.keys() >= _SGD_SETTINGS for group in groups)
 
     def _check(
         self, parameters: list[Tensor], gradients: Gradients, scaling: Scaling, fused: Fused | None
     ) -> None:
         binding = self.binding
         binding.policy.check_limits_unchanged()
-        if self.tracker is not None and gradients.kinds:
-            self.tracker.hooks.check()
         if self._in_backward is not None:
             self._in_backward.check(dict(binding.measured(list(self._named(parameters).items()))))
             self._in_backward = None
@@ -372,10 +309,9 @@ class Engine:
         if most is None or state.streak_bound < most:
             return None
         if binding.agreement.by_part:  # and so of all ranks
-            pairs = zip(binding.part_names, norms.values.clamp(min=0).tolist(), strict=False)
-            detail = culprits(dict(pairs))
+            detail = blame_parts(binding.part_names, norms.values)
         else:
-            detail = blame(gradients, binding.policy.order, binding.own_part_names)
+            detail = blame_own(gradients, binding.policy.order, binding.own_part_names)
         spoiled = holding_nan(self._named(self.parameters()))
         return streak_error(state.streak_bound, state.read(), detail, spoiled)
 
@@ -411,41 +347,10 @@ class Engine:
             gradients = Gradients(aside, [p.grad for p in aside], self.state.float64)
             gradients.scale_(Factor(inverse, torch.ones_like(inverse)))
 
-    def _context(self, step: int, parameters: list[Tensor], gradients: Gradients) -> Context:
-        binding = self.binding
-        names = binding.part_names if binding.agreement.by_part else []
-        has_all_gradients = sum(len(kind.slots) for kind in gradients.kinds) == len(parameters)
-        is_whole = has_all_gradients and binding.groups.pipeline is None
-        rate = (getattr(self.owner, "param_groups", None) or [{}])[0].get("lr", math.nan)
-        is_on_host = isinstance(rate, int | float) or getattr(rate, "is_cpu", False)
-        return Context(
-            step,
-            names,
-            frozen=() if is_whole else binding.frozen_parts(parameters),
-            clips_by_norm=binding.clips_by_norm,
-            learning_rate=float(rate) if is_on_host else math.nan,
-            is_sgd=self._is_sgd(),
-            keeps_buffers=self.buffers is not None,
-        )
-
-    def _report(self, verdict: Verdict | None, scaling: Scaling) -> None:
-        count, every = self.state.step_count, self.options.log_every
-        if every and count % every == 0:
-            log_line(rank(), count, self.metrics())
-        if self.watch is None and verdict is not None and self.options.has_optimizer:
-            self._hints.read(verdict, scaling.has_scaler, keeps_buffers=self.buffers is not None)
-
-    def _start_watching(self) -> None:
+    def _start(self) -> None:
         self.has_stepped = False
         self._earlier_core = None
         self.buffers = None if self.model is None else Buffers(self.model)
-        tracker, options = None, self.options
-        if options.track_examples and self.model is not None:
-            tracker = Tracker(self.model, options.examples_from)
-        self.watch = (
-            Watch(self._folder, self._prefix, self.model, tracker) if options.incidents else None
-        )
-        self._hints = Hints(tells_of_a_skip=self.options.skipping.is_unasked)
 
     def _bind(
         self, binding: Binding, state: EngineState, named: dict[str, Tensor], optimizer: object
@@ -477,10 +382,6 @@ class Engine:
 
     def _named(self, parameters: list[Tensor]) -> dict[str, Tensor]:
         return dict(zip(self.binding.names, parameters, strict=True))
-
-    def _is_sgd(self) -> bool:
-        groups = getattr(self.owner, "param_groups", ())
-        return bool(groups) and all(group.keys() >= _SGD_SETTINGS for group in groups)
 
 
 def _outcome(answer: Answer, verdict: Verdict | None, loss: Tensor | float | None) -> Outcome:

@@ -1,6 +1,5 @@
 """What a user chose for a `Clipper`, a wrapper or a callback."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -10,6 +9,7 @@ import optax
 
 from funclip._base.checks import check_size
 from funclip._base.trees import PyTree
+from funclip._files.record import as_folder
 from funclip._steps.limits import Limit, Rule
 from funclip._steps.policy import skip_rules
 from funclip._transforms.fixed import clip_by_global_norm
@@ -75,16 +75,10 @@ class Options:
         vars(self).update(cloudpickle.loads(state))
 
 
-def as_folder(record: object, may_watch: bool) -> Path | None:
-    if record is None or record is False:
-        return None
-    if not isinstance(record, str | os.PathLike):
-        raise TypeError(f"record must be the path of a folder, got {record!r}.")
-    if not may_watch:
+def record_folder(record: object, may_watch: bool) -> Path | None:
+    if (folder := as_folder(record)) is not None and not may_watch:
         raise ValueError("A record needs incidents=True.")
-    if "://" in os.fspath(record) or Path(record).is_file():
-        raise ValueError(f"record must be a folder that this machine has mounted, got {record!r}.")
-    return Path(record).expanduser()
+    return folder
 
 
 def stabilizing_clipper(

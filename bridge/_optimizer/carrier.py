@@ -12,7 +12,7 @@ import torch
 
 from funclip.bridge._compat.torchrec import is_fused_table, keyed_parts
 from funclip.bridge._engine.checkpoint import INCIDENTS, from_bytes, to_bytes
-from funclip.bridge._engine.engine import Engine
+from funclip.bridge._watch.watch import Watch
 
 KEY = "funclip"
 
@@ -67,8 +67,8 @@ def _bare(saved: Mapping[str, Any]) -> dict[str, Any]:
 class KeyedEntry:
     """Our entry in a torchrec optimizer's state, under a parameter of no values."""
 
-    def __init__(self, engine: Engine, optimizer: Any) -> None:
-        self.engine = engine
+    def __init__(self, watch: Watch, optimizer: Any) -> None:
+        self.watch = watch
         parts = list(keyed_parts(optimizer))
         # Ranks have different tables, but the same dense parameters, and so the same name here.
         self.host = min(parts, key=lambda part: (is_fused_table(part), not part.params))
@@ -80,10 +80,10 @@ class KeyedEntry:
         self.host.state[self.parameter] = {KEY: self}
 
     def state_dict(self) -> bytes:
-        return to_bytes(self.engine.state_dict())
+        return to_bytes(self.watch.state_dict())
 
     def load_state_dict(self, packed: bytes) -> None:
-        self.engine.restore(self.engine.load(from_bytes(packed)))
+        self.watch.restore(self.watch.load(from_bytes(packed)))
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

@@ -12,9 +12,6 @@ from torch import Tensor, nn
 
 from funclip._base.order import EUCLIDEAN
 from funclip._base.trees import PyTree
-from funclip._incidents.incident import Incident
-from funclip._incidents.suspects import Suspect
-from funclip._observe.history import History
 from funclip._observe.log_lines import log_interval
 from funclip._steps.limits import Limit
 from funclip.bridge._compat.torch_amp import (
@@ -41,7 +38,7 @@ from funclip.bridge._engine.options import (
     MAX_SKIPS,
     Options,
     Skipping,
-    as_folder,
+    record_folder,
     stabilizing_clipper,
 )
 from funclip.bridge._engine.state import EngineState
@@ -60,6 +57,8 @@ from funclip.bridge._optimizer.settings import (
 )
 from funclip.bridge._optimizer.several import Several
 from funclip.bridge._optimizer.stand_in import OptimizerWrapper, check_wrappable
+from funclip.bridge._watch.accounts import Accounts
+from funclip.bridge._watch.watch import Watch
 
 
 class _ClippedEarly(NamedTuple):
@@ -69,7 +68,7 @@ class _ClippedEarly(NamedTuple):
     local_norms: Tensor  # afterwards. They show a later change, even one made through `.data`.
 
 
-class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
+class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
     """Wraps any optimizer, so that `step` unscales, clips, and skips bad steps.
 
     Under a `torch.amp.GradScaler`, just call `scaler.step(optimizer)`.
@@ -130,8 +129,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
           "funclip" to drop one. Pickle stores the transformation's code, and can't store process
           groups: use `state_dict` on disk.
         - Rank 0 writes the `record` every 50 steps, at each incident and checkpoint, and at exit.
-          If the disk is full it warns once, and goes on. After a resume later steps give way, and a
-          new run moves the old record to `earlier-1`.
+          If the disk is full it warns once, and goes on. A new run, or a resume from an earlier
+          step, moves the old record to `earlier-1`. A second job in the folder writes to `job-2`.
         - It has every public method of torchrec 1.8's wrapper. Unlike that one it clips after a
           closure and returns its loss, clips shards by value, passes on `add_param_group`, passes
           over `meta` parameters, reports a norm of 0 where there is no gradient, and refuses
@@ -175,7 +174,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
     ) -> None:
         if "incidents" not in self._given:
             incidents = bool(record) or track_examples
-        folder = as_folder(record, may_watch=incidents)
+        folder = record_folder(record, may_watch=incidents)
         if track_examples and model is None:
             raise ValueError("track_examples needs the model. Pass model=model.")
         if not isinstance(model, nn.Module | None):
@@ -210,7 +209,9 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             track_examples=track_examples,
         )
         groups = Groups(param_to_pgs, pipeline_group)
-        self._engine = Engine(inner, options, groups, model, folder=folder)
+        self._engine = Engine(inner, options, groups, model)
+        self._watch = Watch(self._engine, folder)
+        self._watches = [self._watch]
         self._inner, self._fused = InnerOptimizers(self._optimizers), Fused(self._optimizers)
         self._last_norm: Tensor | None = None
         self._loss_scale: Tensor | None = None
@@ -218,7 +219,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         self._has_checked_callers = False
         self._keyed_entry = None
         if self._has_history and is_keyed(inner):
-            self._keyed_entry = carrier.KeyedEntry(self._engine, inner)
+            self._keyed_entry = carrier.KeyedEntry(self._watch, inner)
         self._make_room()
 
     @property
@@ -246,7 +247,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             - To see that they have stayed so costs two more reads of the gradients, and a wait on a
               GPU.
         """
-        result = self._engine.clip(loss=as_loss(value))
+        result = self._watch.clip(loss=as_loss(value))
         self._last_norm, self._loss_scale = result.norm, None
         self._clipped_early = _ClippedEarly(result.should_step, self._local_norms())
         return result.norm
@@ -259,48 +260,10 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         scale = {} if self._loss_scale is None else {"loss_scale": self._loss_scale.clone()}
         return self._engine.metrics() | scale
 
-    def leaf_norms(self) -> dict[str, Tensor]:
-        """Each gradient's last norm before clipping, by name. Needs `track_leaves=True`."""
-        return self._engine.leaf_norms()
-
-    def incidents(self) -> list[Incident]:
-        """The last 1,000 times that the run was hurt, oldest first."""
-        return self._engine.journal().detector.incidents()
-
-    def history(self) -> History:
-        """The run so far: each step's loss and norm, the layers' norms, and the incidents."""
-        return History._of(self._engine.journal().saved())
-
-    def suspects(self, top: int = 20) -> list[Suspect]:
-        """The run's worst examples, worst first, whether or not their steps were hurt.
-
-        It needs `track_examples=True`. At most 100 are kept. Any rank may ask by itself.
-
-        Notes:
-            - A `ratio` is the norm of the example's gradient for a bias at each normalization
-              layer, over a usual example's. An example that is not finite comes first.
-            - Each micro-batch is taken to have a loss that is a mean of its own: over the tokens
-              that have a label, or over the examples. A loss that pools tokens by attention makes
-              short texts look larger than they are.
-            - Ranks tell each other of their suspects through the process group's store.
-        """
-        return self._engine.suspects(top)
-
-    def batches(self) -> dict[int, list[Any]]:
-        """By step, this rank's inputs where each of the last four incidents had its worst example.
-
-        Each micro-batch is the `(args, kwargs)` of a call of the model. They are kept in memory
-        only, and not if a step's exceed 64 MB.
-        """
-        return self._engine.batches()
-
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if self._engine.tracker is not None:  # a GAN's critic has passes that it doesn't step on
-            self._engine.tracker.hooks.take()
+        if self._watch.tracker is not None:  # a GAN's critic has passes that it doesn't step on
+            self._watch.tracker.hooks.take()
         super().zero_grad(*args, **kwargs)
-
-    def _check_skips(self, most: int) -> None:
-        self._engine.check_skips(most)
 
     def step(
         self,
@@ -362,8 +325,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
         else:  # it was judged before any scaler showed itself
             should_step = early.should_step and not self._has_overflowed(scaling)
-        needs_scale = scaling.has_scaler and self._engine.tracker is not None
-        self._engine.look_for_incidents(scaling, scale_of_backward() if needs_scale else None)
+        needs_scale = scaling.has_scaler and self._watch.tracker is not None
+        self._watch.look(scaling, scale_of_backward() if needs_scale else None)
 
         if (overflowed := self._has_overflowed(scaling)) is not None:
             make_scaler_back_off_if(overflowed)
@@ -398,7 +361,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
             if norm == 0:
                 self._last_norm = norm
                 return True
-        result = engine.clip(scaling, loss, fused=self._fused)
+        result = self._watch.clip(scaling, loss, fused=self._fused)
         self._fused.lend(result.grad_scale, result.found_inf)
         self._last_norm = result.norm if reports_norm else None
         return result.should_step
@@ -433,19 +396,19 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself):
         self._make_room()
         with self._keyed_entry.hidden() if self._keyed_entry else nullcontext():
             saved = self._optimizer.state_dict()
-        history = self._engine.state_dict() if self._has_history else None
+        history = self._watch.state_dict() if self._has_history else None
         return carrier.attach(saved, history, is_keyed(self))
 
     def _load(self, state_dict: Mapping[str, Any]) -> None:
         """Either half may be refused, so the engine's is checked first and put in place last."""
         saved = carrier.detach(state_dict)
-        loaded = None if saved.history is None else self._engine.load(saved.history)
+        loaded = None if saved.history is None else self._watch.load(saved.history)
         with self._keyed_entry.hidden() if self._keyed_entry else nullcontext():
             self._optimizer.load_state_dict(saved.bare)
         if loaded is not None:
-            self._engine.restore(loaded)
+            self._watch.restore(loaded)
         if saved.was_deleted:
-            self._engine.forget()
+            self._watch.forget()
         self._make_room()
 
 

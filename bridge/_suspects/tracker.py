@@ -12,7 +12,7 @@ from funclip._incidents.detector import Examples
 from funclip._incidents.incident import Incident
 from funclip._incidents.past import median
 from funclip._incidents.suspects import NAMED, Lineup, suspects_from_json, worst
-from funclip._observe.journal import Journal
+from funclip._recording.journal import Journal
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._distributed.mailbox import Mailbox
 from funclip.bridge._suspects.batches import MOST_BYTES, bytes_in, on_host

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -65,27 +66,41 @@ class LayerPast:
         return {name: step for name, step in since.items() if name not in now.frozen}
 
     def blame(self, now: Reading) -> Blame:
-        if not len(now.names):
-            return NO_BLAME
-        if not np.isfinite(now.norms).all():
-            return _not_finite(now.names, now.norms)
-        if not (self._knows(now.names) and self._recent):
-            return largest(now)
-        growth = grown(now.norms, np.median(self._recent, axis=0))
-        ranked = np.argsort(-growth, kind="stable")[:_NAMED]
-        if not growth[ranked[0]] >= 2:
-            return NO_BLAME
-        shown = [i for i in ranked[:3] if growth[i] >= max(2, growth[ranked[0]] / 10)]
-        listed = ", ".join(f"{now.names[i]!r} ({times(growth[i])})" for i in shown)
-        return Blame([now.names[i] for i in ranked], f"Grew most: {listed}.")
+        has_past = self._knows(now.names) and self._recent
+        return blame(now.names, now.norms, np.median(self._recent, axis=0) if has_past else None)
 
     def _knows(self, names: Sequence[str]) -> bool:
         return len(names) > 0 and (names is self._names or names == self._names)
 
 
-def largest(now: Reading) -> Blame:
-    names = [now.names[i] for i in np.argsort(-now.norms, kind="stable")[:_NAMED]]
-    return Blame(names, f"Largest: {names[0]!r}.") if names else NO_BLAME
+def ranked(names: Sequence[str], scores: np.ndarray) -> list[int]:
+    """Positions: first those whose score is not finite, and then the others from the highest."""
+    # A NaN spreads backwards, so the last layer that has one is nearest to where it began.
+    bad = [i for i in reversed(in_model_order(names)) if not np.isfinite(scores[i])]
+    if _are_sorted_as_text(names):  # then only the numbered layers have a known order
+        bad.sort(key=lambda i: re.search(r"[0-9]", names[i]) is None)
+    return bad + [i for i in np.argsort(-scores, kind="stable").tolist() if np.isfinite(scores[i])]
+
+
+def blame(names: Sequence[str], norms: np.ndarray, usual: np.ndarray | None = None) -> Blame:
+    """The layers that are not finite; or else those that grew most, or are largest."""
+    if not len(names):
+        return NO_BLAME
+    bad = np.count_nonzero(~np.isfinite(norms))
+    scores = norms if bad or usual is None else grown(norms, usual)
+    order = ranked(names, scores)
+    layers = [names[i] for i in order[: bad or None]]
+    if bad and bad == np.count_nonzero(norms) > 1:
+        sentence = "All layers have it: check the batch and the loss."
+    elif bad:
+        sentence = f"Not finite: {listing(layers)}."
+    elif usual is None:
+        sentence = f"Largest: {layers[0]!r}."
+    elif shown := [i for i in order[:3] if scores[i] >= max(2, scores[order[0]] / 10)]:
+        sentence = f"Grew most: {', '.join(f'{names[i]!r} ({times(scores[i])})' for i in shown)}."
+    else:
+        return NO_BLAME
+    return Blame(layers[:_NAMED], sentence)
 
 
 def crowds_out_the_rest(now: Reading) -> bool:
@@ -103,34 +118,40 @@ def grown(norms: np.ndarray, usual: np.ndarray) -> np.ndarray:
 
 
 def in_model_order(names: Sequence[str]) -> list[int]:
-    """Their positions. JAX sorts a dict's keys as text, which puts "h_10" ahead of "h_2"."""
-    if not _are_sorted_as_text(names):
-        return list(range(len(names)))
+    """Their positions. Leaves that are stacked, as in "blocks/w[3]", go depth by depth."""
+    order = list(range(len(names)))
+    if _are_sorted_as_text(names):  # as JAX sorts a dict's keys, with "h_10" ahead of "h_2"
+        order.sort(key=lambda i: _with_numbers(names[i]))
+    if not any(name.endswith("]") for name in names):
+        return order
+    paths = [re.split(r"[./]", name.partition("[")[0]) for name in names]
+    shared = next(
+        (n for n, parts in enumerate(zip(*paths, strict=False)) if len(set(parts)) > 1), 0
+    )
+    depths = [re.search(r"\[(\d+)\]", name) for name in names]
 
-    def natural(i: int) -> list[str | int]:
-        return [int(x) if n % 2 else x for n, x in enumerate(re.split(r"([0-9]+)", names[i]))]
+    def stack(i: int) -> list[str] | None:
+        return depths[i] and paths[i][:-1][shared : shared + 1]
 
-    return sorted(range(len(names)), key=natural)
+    def depth(i: int) -> int:
+        return int(found[1]) if (found := depths[i]) else 0
+
+    return [i for _, together in groupby(order, stack) for i in sorted(together, key=depth)]
 
 
-def listing(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(repr, names[:3])) + more
+def listing(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def times(factor: float) -> str:
     return f"{factor:,.0f}x" if factor < 1e6 else f"{factor:.2g}x"
 
 
-def _not_finite(names: Sequence[str], norms: np.ndarray) -> Blame:
-    # A NaN spreads backwards, so the last layer that has one is nearest to where it began.
-    bad = [names[i] for i in reversed(in_model_order(names)) if not np.isfinite(norms[i])]
-    if _are_sorted_as_text(names):  # then only the numbered layers have a known order
-        bad.sort(key=lambda name: re.search(r"[0-9]", name) is None)
-    if len(bad) == np.count_nonzero(norms) > 1:
-        return Blame(bad[:_NAMED], "All layers have it: check the batch and the loss.")
-    return Blame(bad[:_NAMED], f"Not finite: {listing(bad)}.")
+def _with_numbers(name: str) -> list[str | int]:
+    return [int(x) if n % 2 else x for n, x in enumerate(re.split(r"([0-9]+)", name))]
 
 
 def _are_sorted_as_text(names: Sequence[str]) -> bool:
-    return list(names) in (sorted(names), sorted(names, key=lambda name: name.split("/")))
+    leaves = [name.partition("[")[0] for name in names]
+    return leaves in (sorted(leaves), sorted(leaves, key=lambda name: name.split("/")))

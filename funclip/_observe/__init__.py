@@ -1,1 +1,1 @@
-"""Read what the clippers did: metrics, blame, log lines, histories, records and reports."""
+"""What the clippers did, read from an optimizer's state."""

@@ -14,8 +14,8 @@ from funclip._base.layers import Layers
 from funclip._base.order import Order
 from funclip._base.states import AnyGuardState, ClipState, states_of
 from funclip._base.trees import Leaves, PyTree, is_fp8_state, leaf_ids
-from funclip._incidents.layers import grown
-from funclip._observe.metrics import ClipperStates, find_states, is_bridge, update_ratio
+from funclip._incidents.layers import blame, grown, listing, ranked
+from funclip._observe.metrics import ClipperStates, find_states, update_ratio
 
 Measured = Literal["grads", "updates", "params", "update_ratios"]
 
@@ -39,8 +39,7 @@ def leaf_norms(
     """
     if of not in get_args(Measured):
         raise ValueError(f"of must be one of {get_args(Measured)}, got {of!r}.")
-    if is_bridge(opt_state) and of == "grads":
-        return opt_state.leaf_norms()
+    clippers = find_states(opt_state)
     if params is None:
         raise ValueError("leaf_norms needs params, whose paths name the leaves.")
     leaves = Leaves.of(params)
@@ -50,7 +49,7 @@ def leaf_norms(
         raise ValueError('Two leaves have the same path. Does a key contain "/"?')
     by_clipper = {
         prefix: _by_name(clipper.state, vector, names, fp8)
-        for prefix, clipper in find_states(opt_state).items()
+        for prefix, clipper in clippers.items()
         if (vector := _kept(clipper, of)) is not None
     }
     if not by_clipper:
@@ -79,7 +78,7 @@ def leaf_report(
 
     Examples:
         >>> print(funclip.leaf_report({"bias": 3.0, "head": float("nan"), "weight": 4.0}))
-        Non-finite leaves: 'head' (nan).
+        Not finite: 'head'.
         Largest of 2 finite leaves:
            64.0%          4  'weight'
            36.0%          3  'bias'
@@ -93,42 +92,44 @@ def leaf_report(
         runs = [(of_run(i, norms), of_run(i, usual)) for i in range(max(map(len, norms.values())))]
         reports = [leaf_report(x, top=top, norm_type=norm_type, usual=past) for x, past in runs]
         return "\n".join(f"Run {i}. {report}" for i, report in enumerate(reports))
-    order, values = Order.parse(norm_type), {name: float(x) for name, x in norms.items()}
-    finite = {name: x for name, x in values.items() if math.isfinite(x)}
-    lines = [culprits(values, top)] if len(finite) < len(values) else []
-    if not finite:
-        return "\n".join(lines)
-    sizes = np.array(list(finite.values()))
+    order = Order.parse(norm_type)
+    names = list(norms)
+    sizes = np.array([float(x) for x in norms.values()])
+    is_finite = np.isfinite(sizes)
+    scores = sizes.copy()
     if usual is None:
-        title, scores, style = "Largest", order.shares(sizes), "{:8.1%}"
+        title, style = "Largest", "{:8.1%}"
+        scores[is_finite] = order.shares(sizes[is_finite]) if is_finite.any() else 0
     else:
-        before = np.array([float(usual.get(name, 0)) for name in finite])
-        title, scores, style = "Most grown", grown(sizes, before), "{:7.3g}x"
-    ranked = sorted(zip(scores, sizes, finite, strict=True), key=lambda x: (-x[0], -x[1]))[:top]
-    lines += [f"{title} of {len(finite)} finite leaves:"]
-    lines += [f"{style.format(score)} {size:10.4g}  {name!r}" for score, size, name in ranked]
+        title, style = "Most grown", "{:7.3g}x"
+        scores = grown(sizes, np.nan_to_num([float(usual.get(x, 0)) for x in names], posinf=0))
+    ranking = ranked(names, sizes if usual is None else scores)
+    bad = [names[i] for i in ranking if not is_finite[i]]
+    lines = [f"Not finite: {listing(bad, top)}."] if bad else []
+    if finite := ranking[len(bad) :]:
+        lines.append(f"{title} of {len(finite)} finite leaves:")
+        lines += [f"{style.format(scores[i])} {sizes[i]:10.4g}  {names[i]!r}" for i in finite[:top]]
     return "\n".join(lines)
 
 
 def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyTree = None) -> None:
-    """Raise a RuntimeError if a `guard` or the torch wrapper skipped this many steps in a row.
+    """Raise a RuntimeError if a `guard` skipped this many steps in a row.
 
     It waits for the device, so call it outside `jit`, and as seldom as you log. Given `params`, the
     error names any weights that are NaN, and with `track_leaves=True` the gradients to blame.
     """
     check_size("max_consecutive_skips", max_consecutive_skips, 1)
-    if is_bridge(opt_state):
-        return opt_state._check_skips(max_consecutive_skips)
     guards = states_of(AnyGuardState, opt_state).values()
     if not guards:
-        raise ValueError("There is no funclip.guard in opt_state, so no step is ever skipped.")
+        raise ValueError("opt_state has no funclip.guard. torch's wrapper checks by itself.")
     for guard in guards:
         # Under pmap the state has one copy for each device.
         if (streak := int(guard.skip_state.skipped_streak.max())) >= max_consecutive_skips:
             state, weights = guard.clip_state, Leaves.of(params)
             detail = "To have the leaves named, set track_leaves=True and pass params."
             if params is not None and state.leaf_grad_norms is not None:
-                detail = culprits({k: float(x.max()) for k, x in leaf_norms(state, params).items()})
+                norms = leaf_norms(state, params)
+                detail = blame(list(norms), np.array([x.max() for x in norms.values()])).sentence
             pairs = zip(weights.names, weights.values, strict=True)
             raise streak_error(streak, guard, detail, [k for k, x in pairs if jnp.isnan(x).any()])
 
@@ -143,25 +144,11 @@ def streak_error(streak: int, state: Any, detail: str, nan_weights: list[str]) -
             f"max_consecutive_skips. {detail}"
         )
     if nan_weights:
-        detail += f" {_nan_weights(nan_weights)}"
+        detail += f" Weights that hold a NaN: {listing(nan_weights)}."
     return RuntimeError(
         f"The last {streak} steps were all skipped, so training has stopped moving. The last "
         f"gradient norm was {norm:.4g}{loss}. {detail}"
     )
-
-
-def _nan_weights(names: list[str], top: int = 5) -> str:
-    more = f" and {len(names) - top} more" if len(names) > top else ""
-    return f"Weights that hold a NaN: {', '.join(map(repr, names[:top]))}{more}."
-
-
-def culprits(norms: Mapping[str, float], top: int = 5) -> str:
-    """One sentence, for an error: the non-finite leaves, or failing those the largest."""
-    bad = [name for name, x in norms.items() if not math.isfinite(x)]
-    names = bad or sorted(norms, key=lambda name: -norms[name])
-    listed = ", ".join(f"{name!r} ({norms[name]:.4g})" for name in names[:top])
-    more = f" and {len(bad) - top} more" if len(bad) > top else ""
-    return f"{'Non-finite' if bad else 'Largest'} leaves: {listed}{more}."
 
 
 def _kept(clipper: ClipperStates, of: Measured) -> Array | None:

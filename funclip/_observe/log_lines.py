@@ -10,7 +10,7 @@ from jax import Array
 
 from funclip._base.states import groups_of
 from funclip._base.trees import PyTree
-from funclip._observe.metrics import find_states, is_bridge, state_metrics
+from funclip._observe.metrics import find_states, state_metrics
 from funclip._observe.switches import interval, log
 
 
@@ -30,8 +30,6 @@ def log_grad_norm(opt_state: PyTree, *, every: int | None = None) -> None:
     """
     if not (every := log_interval("every", every)):
         return
-    if is_bridge(opt_state):
-        raise ValueError("In torch, the wrapper logs by itself. Pass it log_every.")
     for prefix, (state, guard, stale) in find_states(opt_state).items():
         due = (state.step_count > 0) & (state.step_count % every == 0)
         due = due if stale is None else due & ~stale

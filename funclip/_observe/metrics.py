@@ -53,8 +53,6 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
         >>> print(funclip.metrics(state)["clip_scale"])
         0.2
     """
-    if is_bridge(opt_state):
-        return opt_state.metrics()
     by_name: dict[str, Array] = {}
     for prefix, (state, guard, stale) in find_states(opt_state).items():
         values = state_metrics(state)
@@ -70,11 +68,6 @@ def metrics(opt_state: PyTree) -> dict[str, Array]:
                 values["stepped"] *= 1 - values["stale"]
         by_name |= {prefix + name: x for name, x in values.items()}
     return by_name
-
-
-def is_bridge(owner: object) -> bool:
-    """The torch wrapper, a `Clipper` or a callback. They keep their state to themselves."""
-    return any(cls.__module__.startswith("funclip.bridge") for cls in type(owner).__mro__)
 
 
 def _is_sgd(opt_state: PyTree) -> bool:
@@ -156,7 +149,7 @@ def find_states(opt_state: PyTree) -> dict[str, ClipperStates]:
     if not by_path:
         raise ValueError(
             f"There is no funclip clipper in this {type(opt_state).__name__}. Pass the state of an "
-            "optimizer that has one."
+            "optimizer that has one. In torch, call the wrapper's or the callback's own method."
         )
     return dict(zip(_prefixes(list(by_path)), by_path.values(), strict=True))
 

@@ -109,7 +109,7 @@ def test_a_damaged_file_is_refused(tmp_path):
     middle = len(whole) // 2
     for damaged in (b"", whole[:middle], whole[:middle] + bytes(64) + whole[middle + 64 :]):
         path.write_bytes(damaged)
-        with pytest.raises(ValueError, match="damaged"):
+        with pytest.raises(ValueError, match=r"damaged|no header"):
             funclip.History.load(path)
 
 
@@ -163,7 +163,7 @@ def test_micro_steps_have_the_number_of_the_optimizer_s_step(at_once):
 
 
 @pytest.mark.parametrize("through_a_file", [False, True])
-def test_after_a_rollback_the_later_rows_give_way(tmp_path, caplog, through_a_file):
+def test_after_a_rollback_the_later_rows_are_set_aside(tmp_path, caplog, through_a_file):
     norms = noise() * between(50, 50, 1e3) * between(250, 250, 1e3)
     history = recorded(norms, {"w": norms})
     assert len(history.incidents()) == 2
@@ -177,6 +177,12 @@ def test_after_a_rollback_the_later_rows_give_way(tmp_path, caplog, through_a_fi
     assert_close(history.leaf_columns()["w"], [*norms[:200], *again, 0])
     assert [x.step for x in history.incidents()] == [50, 220]
     assert ["from step 300 to 201" in message for message in caplog.messages] == [True]
+    history.save(tmp_path / "again")
+    for kept in (history, funclip.History.load(tmp_path / "again")):
+        (lost,) = kept.given_up()
+        assert_close([lost["grad_norm"], lost.leaf_columns()["w"]], [norms[200:]] * 2)
+        assert [x.step for x in lost.incidents()] == [250]
+        assert "over steps 201 to 300, which had spike at step 250" in kept._repr_html_()
 
 
 def test_other_rows_for_earlier_steps_are_no_rollback():
@@ -225,12 +231,60 @@ def test_nulls_text_and_lists_in_a_trainer_s_rows_are_passed_over():
         history.record({"loss": "high"})
 
 
-@pytest.mark.parametrize("way", ["rows", "nullable rows", "columns"])
-def test_blank_cells_from_pandas_are_no_nans(way):
+@pytest.mark.parametrize("way", ["plain", "nullable", "by step", "in two parts"])
+def test_in_a_data_frame_a_nan_is_a_blank_and_inf_is_not(way):
     frame = need("pandas").DataFrame(trainer_rows(grad_norm=900.0))
-    frame = frame.convert_dtypes() if way == "nullable rows" else frame
-    rows = [dict(frame.items())] if way == "columns" else [dict(x) for _, x in frame.iterrows()]
-    assert brief(of_rows(rows)) == [(400, "spike", 1)]
+    frame.loc[frame["step"] == 500, "loss"] = math.inf
+    frame.loc[frame["step"] == 200, "grad_norm"] = math.nan
+    frame = frame.convert_dtypes() if way == "nullable" else frame
+    frame = frame.set_index("step") if way == "by step" else frame
+    history = of_rows([frame[:30], frame[30:]] if way == "in two parts" else [frame])
+    assert [(x.step, x.kind) for x in history.incidents()] == [(400, "spike"), (500, "nonfinite")]
+    assert "a NaN counts as a blank" in history._repr_html_()
+
+
+def test_a_nan_rate_hides_no_skips():
+    is_bad = np.arange(100) >= 22
+    nans = np.where(is_bad, np.nan, 1)
+    history = recorded(nans, learning_rate=nans, skipped=is_bad, clip_scale=nans)
+    assert brief(history) == [(23, "stalled", 78)]
+    assert "Skipped: 78" in history._repr_html_()
+
+
+@pytest.mark.parametrize("name", ["train/loss", "train_loss"])
+def test_the_usual_names_are_read_and_the_report_says_so(name):
+    history = of_rows(
+        {"_step": 10 * n, name: 9.0 if n == 40 else 2 + n % 2 / 99} for n in range(60)
+    )
+    assert brief(history) == [(400, "loss_rise", 1)]
+    assert_close(history["loss"], history[name])
+    page = history._repr_html_().replace("&#x27;", "'")
+    assert f"'{name}' for the loss. It has no gradient norm" in page
+
+
+def test_a_row_of_evaluation_does_not_set_the_steps_back():
+    history = funclip.History()
+    for epoch in (1, 2, 3):
+        history.record({"grad_norm": noise(steps=100)})
+        history.record({"val_loss": 1.0}, step=epoch)
+    assert len(history) == 303
+    assert history[np.isfinite(history["grad_norm"])]["step"].tolist() == list(range(1, 301))
+
+
+def test_the_steps_of_nested_scans():
+    values, history = np.arange(160.0).reshape(10, 4, 4), funclip.History()
+    with pytest.raises(ValueError, match="nested=True"):
+        history.record({"grad_norm": values})
+    history.record({"grad_norm": jnp.array(values)}, {"w": values}, nested=True)
+    assert_close([history["grad_norm"], history["step"] - 1], [np.arange(160)] * 2)
+
+
+def test_a_loaded_history_warns_only_of_what_is_new(tmp_path, caplog):
+    recorded(noise() * between(50, 50, 1e3)).save(tmp_path / "run")
+    history = funclip.History.load(tmp_path / "run")
+    history.record({"grad_norm": noise(1) * between(200, 200, 1e3)})
+    assert [x.step for x in history.incidents(warn=True)] == [50, 500]
+    assert ["at step 500" in message for message in caplog.messages] == [True]
 
 
 @pytest.mark.parametrize("ours", [{}, {"grad_norm_max": 1.5, "recent_skips": 1, "skipped": 1}])
@@ -263,7 +317,7 @@ def test_a_trainer_state_loads_from_its_file_or_folder(tmp_path, encoding):
     ("text", "cause"),
     [
         ('{"log_history": [{"loss": 1', "is damaged"),
-        ('{"model_type": "gpt2"}', 'no "log_history"'),
+        ('{\n"model_type": "gpt2"}', 'no "log_history"'),
         ('[{"step": 1, "loss": 1}, {"step": 2, "loss": "oops"}]', "Row 2 .*'oops'"),
     ],
 )

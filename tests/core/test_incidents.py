@@ -277,12 +277,12 @@ def test_a_rate_that_goes_on_growing_is_told_in_full():
     assert "learning rate had grown 1,000x" in incident.account
 
 
-@pytest.mark.parametrize(("grad", "leaves"), [(1.0, "Largest"), (jnp.nan, "Non-finite")])
+@pytest.mark.parametrize(("grad", "leaves"), [(1.0, "Largest"), (jnp.nan, "Not finite")])
 def test_too_many_skips_for_the_loss_name_that_option_and_the_leaves(grad, leaves):
     tx = funclip.stabilize(optax.adam(0.1), skip_loss_above=5.0, track_leaves=True)
     params = {"w": jnp.ones(1)}
     _, state = tx.update({"w": jnp.full(1, grad)}, tx.init(params), value=9.0)
-    words = rf"loss 9\. That is above skip_loss_above.*{leaves} leaves: 'w' \({grad:g}\)"
+    words = rf"loss 9\. That is above skip_loss_above.*{leaves}: 'w'"
     with pytest.raises(RuntimeError, match=words):
         funclip.check_skips(state, 1, params)
 

@@ -116,11 +116,11 @@ def test_layers_are_named_under_a_mask_in_errors_and_in_the_heat_map():
     tx = optax.masked(funclip.guard(clipper, optax.adam(0.1)), {k: k == "bias" for k in SHAPES})
     spoiled = {**GRADS, "bias": jnp.asarray(GRADS["bias"]).at[2, 0].set(math.nan)}
     _, state = jax.jit(tx.update)(spoiled, tx.init(PARAMS))
-    with pytest.raises(RuntimeError, match=r"Non-finite leaves: 'bias\[2\]'"):
+    with pytest.raises(RuntimeError, match=r"Not finite: 'bias\[2\]'"):
         funclip.check_skips(state, 1, PARAMS)
     history = funclip.History()
     history.record(funclip.metrics(state), funclip.leaf_norms(state, PARAMS))
-    labels = funclip.plot_leaf_norms(history).get_yticklabels()
+    labels = funclip.plot_run(history).axes[-1].get_yticklabels()
     assert [label.get_text() for label in labels] == ["bias[0]", "bias[1]", "bias[2]"]
     assert jax.tree.leaves(optax.tree_map_params(tx, jnp.ones_like, state))
 

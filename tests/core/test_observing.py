@@ -124,11 +124,11 @@ def test_the_report_gives_shares_of_the_order(order, shares):
         {"a": 1e30, "b\n": 3e30, "c": 0, "d": math.inf}, top=2, norm_type=order
     )
     first, _, *rows = report.splitlines()
-    assert first == "Non-finite leaves: 'd' (inf)."
+    assert first == "Not finite: 'd'."
     assert [row.split()[::2] for row in rows] == [[shares[0], r"'b\n'"], [shares[1], "'a'"]]
 
 
 def test_the_error_after_a_streak_names_the_leaf():
     grads = {**GRADS, "head": jnp.array([math.nan])}
-    with pytest.raises(RuntimeError, match=r"Non-finite leaves: 'head' \(nan\)\.$"):
+    with pytest.raises(RuntimeError, match=r"Not finite: 'head'\.$"):
         funclip.check_skips(stepped(funclip.guard(TRACKED, optax.sgd(1.0)), grads), 1, GRADS)

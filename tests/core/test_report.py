@@ -37,23 +37,28 @@ def test_one_step_in_100_000_stays_visible(ax):
     assert labels == ["norm", "clipped (1)", "skipped (2)", "non-finite (1)", "spike", "nonfinite"]
 
 
-def test_the_heat_map_labels_the_spiking_leaf_of_500_as_text(ax):
+def heat_map(history):
+    need("matplotlib.pyplot").close(figure := funclip.plot_run(history))
+    return figure.axes[-1]
+
+
+def test_the_heat_map_labels_the_spiking_leaf_of_500_as_text():
     norms = np.ones((500, 3000))
     norms[337, 1234], norms[5, 5], norms[6] = 99, math.nan, 0
     history = funclip.History()
     history.record({"grad_norm": norms[0]}, {rf"$\nope{i}$": row for i, row in enumerate(norms)})
-    assert funclip.plot_leaf_norms(history, ax) is ax
+    ax = heat_map(history)
     ax.figure.draw_without_rendering()  # as mathtext, the names would raise here
     labels = [label.get_text() for label in ax.get_yticklabels()]
     assert r"$\nope337$" in labels
-    assert len(labels) < 30
+    assert len(labels) < 40
     assert [mesh.get_array().max() for mesh in ax.collections[:2]] == [99, 1]
 
 
-@pytest.mark.parametrize("plot", [funclip.plot_norms, funclip.plot_leaf_norms])
-def test_an_empty_history_is_an_error(plot, ax):
+@pytest.mark.parametrize("plot", [funclip.plot_norms, funclip.plot_run])
+def test_an_empty_history_is_an_error(plot):
     with pytest.raises(ValueError, match="The history has no"):
-        plot(funclip.History(), ax)
+        plot(funclip.History())
 
 
 def test_rows_without_a_norm_are_not_marked_as_bad(ax):
@@ -64,12 +69,17 @@ def test_rows_without_a_norm_are_not_marked_as_bad(ax):
     assert [text.get_text() for text in ax.get_legend().get_texts()] == ["norm"]
 
 
-@pytest.mark.parametrize("plot", [funclip.plot_norms, funclip.plot_leaf_norms])
-def test_the_plots_mark_incidents(ax, plot):
+@pytest.mark.parametrize("panel", ["norms", "layers"])
+def test_the_plots_mark_incidents_above_the_panel(ax, panel):
     norms = noise() * between(41, 41, 1e3) * between(81, 81, np.nan)
-    plot(recorded(norms, {"w": norms}), ax)
-    marks = {x.get_gid(): x.get_offsets()[:, 0] for x in ax.collections if x.get_gid()}
-    assert {kind: set(steps) for kind, steps in marks.items()} == {"spike": {41}, "nonfinite": {81}}
+    history = recorded(norms, {"w": norms})
+    ax = funclip.plot_norms(history, ax) if panel == "norms" else heat_map(history)
+    marks = {x.get_gid(): x for x in ax.lines if x.get_gid() in ("spike", "nonfinite")}
+    assert {kind: set(x.get_xdata()) for kind, x in marks.items()} == {
+        "spike": {41},
+        "nonfinite": {81},
+    }
+    assert all(x.get_window_extent().y0 > ax.bbox.y1 for x in marks.values())
     assert not ax.texts  # captions would overprint
 
 
@@ -105,7 +115,7 @@ def test_two_runs_are_drawn_together(ax):
     figure = funclip.plot_run({"_before": hurt(), "$\\nope$": recorded(noise(1), loss=learning(1))})
     need("matplotlib.pyplot").close(figure)
     figure.draw_without_rendering()
-    assert [x.get_text() for x in figure.axes[0].get_legend().get_texts()] == [
+    assert [x.get_text() for x in figure.legends[0].get_texts()][:2] == [
         "_before",
         "$\\nope$",
     ]
@@ -176,15 +186,56 @@ def test_the_installed_command_names_the_cause_of_a_failure(tmp_path):
     command = [Path(sys.executable).with_name("funclip"), "report", tmp_path]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1
-    assert result.stderr.splitlines()[-1].endswith('has no step with a "loss" or a "grad_norm".')
+    assert result.stderr.splitlines()[-1].endswith("with --loss or --grad-norm.")
 
 
 def test_long_names_keep_their_layer_numbers_in_a_plot():
     path = "base_model.model.transformer.h.{}.attn.c_attn.lora_{}.default.weight"
     history = funclip.History()
     history.record({"grad_norm": 1.0}, {path.format(n, x): 1.0 for n in range(2) for x in "AB"})
-    labels = [x.get_text() for x in funclip.plot_leaf_norms(history).get_yticklabels()]
+    labels = [x.get_text() for x in heat_map(history).get_yticklabels()]
     assert labels == ["0.lora_A", "0.lora_B", "1.lora_A", "1.lora_B"]
+
+
+def test_stacked_layers_are_in_order_of_depth():
+    names = [f"{x}[{i}]" for x in ("decoder/b", "decoder/w") for i in range(11)]
+    history = funclip.History()
+    history.record({"grad_norm": 1.0}, dict.fromkeys(names, 1.0) | {"head": 1.0})
+    by_depth = [*(f"decoder/{x}[{i}]" for i in range(11) for x in "bw"), "head"]
+    assert re.findall(r"<tr><td>([a-z].*?)</td>", history._repr_html_()) == by_depth
+    ax = heat_map(history)
+    assert [x.get_text() for x in ax.get_yticklabels()] == [by_depth[i] for i in ax.get_yticks()]
+
+
+def test_the_rate_the_update_ratio_and_one_s_own_columns_are_drawn_with_plain_ticks():
+    more = {"learning_rate": 3e-5 * noise(), "update_ratio": noise(1), "$kl": 1e7 * noise(2)}
+    history = recorded(np.linspace(4, 7, STEPS), **more)
+    need("matplotlib.pyplot").close(figure := funclip.plot_run(history, columns=["$kl"]))
+    figure.draw_without_rendering()
+    names = ["gradient norm", "learning rate", "update ratio", "$kl"]
+    assert [ax.get_ylabel() for ax in figure.axes] == names
+    for ax, values in zip(figure.axes[1:], more.values(), strict=True):
+        np.testing.assert_allclose(ax.lines[0].get_ydata(), values, 1e-6)
+    for ax in figure.axes:
+        ticks = [float(x.get_text()) for x in ax.get_yticklabels(which="both") if x.get_text()]
+        assert len([x for x in ticks if ax.get_ylim()[0] <= x <= ax.get_ylim()[1]]) > 1
+    with pytest.raises(ValueError, match="no column 'kl'"):
+        funclip.plot_run(history, columns=["kl"])
+    need("matplotlib.pyplot").close("all")
+
+
+def test_json_is_strict_and_has_the_incidents(tmp_path, capsys):
+    recorded(noise() * between(41, 41, 1e3) * between(181, 181, np.nan)).save(
+        path := tmp_path / "a"
+    )
+    main(["report", str(path), "--json"])
+    found = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert [(x["name"], x["step"], x["kind"]) for x in found["incidents"]] == [
+        (str(path), 41, "spike"),
+        (str(path), 181, "nonfinite"),
+    ]
+    assert math.isnan(float(found["incidents"][1]["grad_norm"]))
+    assert (found["suspects"], "It has no loss" in found["runs"][0]["account"]) == ([], True)
 
 
 def test_a_stall_that_is_over_is_told_as_over():

@@ -69,7 +69,7 @@ def run(manual):
             assert "'blocks[1]'" in funclip.leaf_report(norms, top=1)
             funclip.log_grad_norm(state, every=1)
         if n == NAN:
-            with pytest.raises(RuntimeError, match="Non-finite leaves: 'head'"):
+            with pytest.raises(RuntimeError, match="Not finite: 'head'"):
                 funclip.check_skips(state, 1, params)
         if n == SAVE:
             funclip.check_skips(state, 1, params)

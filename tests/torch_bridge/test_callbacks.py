@@ -11,6 +11,7 @@ from resuming import END, SPIKE, STOP, loss_at, wrapped
 from tensors import mlp
 
 import funclip
+from funclip.__main__ import main
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the trainers have much to say about a CPU
 FIXED = funclip.clip_by_global_norm(0.5, track_leaves=True)
@@ -393,7 +394,7 @@ def test_the_trainer_s_record_carries_on_from_the_checkpoint(tmp_path, folder):
         assert list(history) == list(whole.history())
         assert_close(history.leaf_columns(), whole.history().leaf_columns(), 0)
         assert [(x.step, x.kind) for x in history.incidents()] == [(SPIKE + 1, "spike")]
-    assert not list(tmp_path.glob("**/earlier-*"))
+    assert len(list(tmp_path.glob("**/earlier-*"))) == (folder == "a")
     from_its_log = funclip.History.load(tmp_path / folder / f"checkpoint-{END}")
     assert [x.step for x in from_its_log.incidents()] == [SPIKE + 1]
 
@@ -406,6 +407,37 @@ def test_lightning_s_record_follows_a_resume_into_its_new_folder(tmp_path):
     assert history["step"].tolist() == list(range(1, END + 1))
     assert_close(history["loss"][0], loss_at(mlp(), 0))
     assert [x.step for x in history.incidents()] == [x.step for x in callback.incidents()] == [7]
+
+
+def test_the_report_is_of_the_latest_run_in_the_trainer_s_folder(tmp_path, capsys):
+    def is_of_the_record():
+        main(["report", str(tmp_path)])
+        return "funclip-record'" in capsys.readouterr().out
+
+    *_, trainer, _ = hugging_face(tmp_path, "stabilize")
+    trainer.save_state()
+    assert is_of_the_record()
+    _, logs, *_ = hugging_face(tmp_path, max_grad_norm=0.01)
+    assert not is_of_the_record()
+    assert_close(funclip.History.load(tmp_path)["loss"], [x["loss"] for x in logs])
+
+
+def test_the_report_is_of_the_latest_run_whatever_its_optimizers(tmp_path):
+    class Model(need("lightning_model").Model):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            self.manual_backward(self.net(torch.ones(6)).sum())
+            for optimizer in self.optimizers() if count > 1 else [self.optimizers()]:
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([p]) for p in list(self.parameters())[:count]]
+
+    for count in (1, 3, 2, 1):
+        fit(tmp_path, FIXED, {"record": tmp_path / "a"}, model=Model(), accumulate_grad_batches=1)
+        names = funclip.History.load(tmp_path / "a").columns()
+        assert sum(name.endswith("grad_norm") for name in names) == count
 
 
 @pytest.mark.parametrize("options", [{"record": False}, {"incidents": False}])

@@ -17,7 +17,7 @@ def train(model, optimizer, steps, faults=None, history=None):
         model[0].bias.grad *= (faults or {}).get(step, 1)
         optimizer.step()
         if history is not None:
-            history.record(funclip.metrics(optimizer), funclip.leaf_norms(optimizer))
+            history.record(optimizer.metrics(), optimizer.leaf_norms())
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -91,16 +91,17 @@ def test_a_scaler_s_overflows_are_no_incidents(caplog, way):
     assert optimizer.incidents() == caplog.messages == []
 
 
-def test_a_run_that_only_skips_is_heard_of_and_fails_check_skips(caplog):
+def test_a_run_that_only_skips_is_heard_of(caplog):
     inner = torch.optim.SGD([("w", *holding([torch.nan]))])
     optimizer = bridge.stabilize(inner, max_consecutive_skips=None)
-    funclip.check_skips(optimizer)
     for _ in range(100):
         optimizer.step()
     assert [x.kind for x in optimizer.incidents()] == ["stalled"]
     assert len(caplog.messages) == 3
-    with pytest.raises(RuntimeError, match=r"last 100 steps.*'w'"):
+    with pytest.raises(ValueError, match="torch's wrapper checks by itself"):
         funclip.check_skips(optimizer)
+    with pytest.raises(ValueError, match="In torch, call"):
+        funclip.metrics(optimizer)
 
 
 def test_incidents_take_bounded_memory(monkeypatch):

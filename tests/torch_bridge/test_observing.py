@@ -58,7 +58,7 @@ def test_errors_name_the_leaves():
     model = mlp()
     model(batch(0)).sum().backward()
     model[2].bias.grad[0] = math.nan
-    named = r"Non-finite leaves: '2.bias' \(nan\)\."
+    named = r"Not finite: '2.bias'\."
     with pytest.raises(RuntimeError, match=named):
         bridge.Clipper(model, funclip.clip_by_value(1.0), error_if_nonfinite=True)()
     inner = torch.optim.SGD(model.named_parameters())

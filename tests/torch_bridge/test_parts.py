@@ -85,7 +85,7 @@ def test_labels_need_names_and_errors_name_the_layer():
         bridge.Clipper(holding([1]), grouped())
     named = model()
     named["actor.experts"].grad[1, 2, 0] = math.nan
-    with pytest.raises(RuntimeError, match=r"Non-finite leaves: 'actor.experts\[2\]'"):
+    with pytest.raises(RuntimeError, match=r"Not finite: 'actor.experts\[2\]'"):
         bridge.Clipper(named, grouped(), error_if_nonfinite=True)()
 
 

@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +16,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from oracles import assert_close
+from peers import need
 from resuming import DCP_OPTIONS, load_distributed, save_distributed
 from tensors import holding, mlp
 
 import funclip
 from funclip import bridge
+from funclip.__main__ import main
 from funclip._incidents.reading import Reading
-from funclip._observe import record
-from funclip._observe.journal import Journal
+from funclip._recording import journal
 
-SAVED = Path(__file__).parents[1] / "saved" / "record-1"
+SAVED = Path(__file__).parents[1] / "saved"
 SPIKE, RISE = 30, range(60, 70)
 
 
@@ -76,11 +79,11 @@ def test_the_history_has_what_the_metrics_showed(cpu_route, tmp_path):
 
 @pytest.mark.parametrize("stop", [20, 45, 65])
 @pytest.mark.parametrize("how", ["killed later", "rolled back", "no record"])
-def test_a_resume_carries_on_from_its_checkpoint(tmp_path, caplog, stop, how):
+def test_a_resume_carries_on_from_its_checkpoint(tmp_path, caplog, capsys, stop, how):
     whole = train(watched(), range(1, 101))
     options = {} if how == "no record" else {"record": tmp_path}
     saved = through_a_file(optimizer := train(watched(**options), range(1, stop + 1)))
-    train(optimizer, [SPIKE] * 60)  # a future that is given up
+    given_up = train(optimizer, [SPIKE] * 60).history()
     optimizer = optimizer if how == "rolled back" else watched(**options)
     optimizer.load_state_dict(saved)
     caplog.clear()
@@ -90,7 +93,88 @@ def test_a_resume_carries_on_from_its_checkpoint(tmp_path, caplog, stop, how):
     if how != "no record":
         assert_same(optimizer.history(), whole.history())
         assert_same(funclip.History.load(tmp_path), whole.history())
-        assert not list(tmp_path.glob("earlier-*"))
+        assert_same(funclip.History.load(tmp_path / "earlier-1"), given_up)
+        main(["report", str(tmp_path)])
+        text = " ".join(capsys.readouterr().out.split())
+        assert f"went back over steps {stop + 1} to {stop + 60}, which had " in text
+        assert f"set aside in '{tmp_path / 'earlier-1'}'" in text
+
+
+def test_a_rollback_without_a_record_keeps_what_it_gave_up():
+    saved = through_a_file(optimizer := train(watched(), range(1, 21)))
+    train(optimizer, range(21, 41)).load_state_dict(saved)
+    (lost,) = optimizer.history().given_up()
+    assert (lost["step"].tolist(), [x.step for x in lost.incidents()]) == (
+        [*range(21, 41)],
+        [SPIKE],
+    )
+
+
+def test_a_resume_from_the_last_step_sets_nothing_aside(tmp_path):
+    saved = through_a_file(train(watched(record=tmp_path), range(1, 41)))
+    (optimizer := watched(record=tmp_path)).load_state_dict(saved)
+    assert_same(train(optimizer, range(41, 80)).history(), funclip.History.load(tmp_path))
+    assert not list(tmp_path.glob("earlier-*"))
+
+
+def test_two_jobs_in_one_folder_have_a_record_each(tmp_path, capsys):
+    script = """
+import sys, torch
+from funclip import bridge
+weight = torch.ones(1, requires_grad=True)
+optimizer = bridge.stabilize(torch.optim.SGD([weight]), record=sys.argv[1])
+for step in range(70):
+    weight.grad = torch.tensor([0.25])
+    optimizer.step()
+"""
+    optimizer = train(watched(record=tmp_path), range(1, 21))
+    other = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert "job-2" in other.stderr
+    assert funclip.History.load(tmp_path / "job-2")["grad_norm"].tolist() == [0.25] * 70
+    assert_same(train(optimizer, range(21, 81)).history(), funclip.History.load(tmp_path))
+    main(["report", str(tmp_path)])
+    assert "job-2" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stored", [None, "record-1"])
+def test_without_its_findings_a_record_s_incidents_are_found_again(tmp_path, stored):
+    expected = train(watched(record=tmp_path / "new"), range(1, 66)).incidents()
+    folder = shutil.copytree(
+        SAVED / stored / "record" if stored else tmp_path / "new", tmp_path / "a"
+    )
+    (folder / "findings.json").unlink()
+    found = funclip.History.load(folder).incidents()
+    assert [(x.step, x.kind, x.layers) for x in found] == [
+        (x.step, x.kind, x.layers) for x in expected
+    ]
+
+
+@pytest.mark.parametrize("stored", ["record-1", "record-2"])
+@pytest.mark.parametrize("damage", [b"\0" * 64, b"\xf3" * 64])
+def test_damaged_rows_are_refused(tmp_path, stored, damage):
+    rows = shutil.copytree(SAVED / stored / "record", tmp_path / "record") / "steps.rows"
+    whole = rows.read_bytes()
+    rows.write_bytes(whole[:1000] + damage + whole[1064:])
+    with pytest.raises(ValueError, match=r"steps\.rows' is damaged"):
+        funclip.History.load(rows.parent)
+
+
+def test_a_thread_may_ask_for_the_history(cpu_route, tmp_path):
+    optimizer, seen, is_done = watched(record=tmp_path), [], threading.Event()
+
+    def ask():
+        while not is_done.is_set():
+            seen.append(optimizer.history()["step"].tolist())
+
+    (thread := threading.Thread(target=ask)).start()
+    try:
+        train(optimizer, range(1, 101))
+    finally:
+        is_done.set()
+        thread.join()
+    assert len(set(map(len, seen))) > 2
+    assert all(steps == list(range(1, len(steps) + 1)) for steps in seen)
+    assert_same(optimizer.history(), train(watched(), range(1, 101)).history())
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -120,10 +204,11 @@ def test_a_new_run_sets_the_old_record_aside(tmp_path, caplog):
     train(second := watched(record=tmp_path), range(1, 4))
     assert not caplog.messages
     train(first, range(21, 23)).history()
-    assert "another optimizer has begun" in caplog.text
+    assert "since another has the folder" in caplog.text
     del first, second
     gc.collect()
-    assert [len(funclip.History.load(tmp_path / x)) for x in ("earlier-1", ".")] == [20, 3]
+    lengths = [len(funclip.History.load(tmp_path / x)) for x in ("earlier-1", "job-2", ".")]
+    assert lengths == [20, 22, 3]
 
 
 def test_a_checkpoint_of_another_run_is_not_joined_to_this_record(tmp_path):
@@ -202,38 +287,48 @@ def test_the_layers_may_change():
     assert_close(leaves, {"a": [1.1, 1.2, 1, 1.1], "b": [1.1, 1.2, 1, 1.1], "c": [0, 0, 0, 2]})
 
 
-def test_a_long_run_keeps_few_layers_but_all_those_around_its_incidents(tmp_path, monkeypatch):
-    monkeypatch.setattr(record, "MOST_LAYER_ROWS", 200)
-    monkeypatch.setattr(record, "_EVEN_ROWS", 32)
-    monkeypatch.setattr(record, "MOST_STEPS", 4000)
-    journal, spikes, names = Journal(tmp_path, ""), range(501, 5000, 1000), ["a", "b"]
+def test_a_long_run_keeps_all_steps_but_few_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "_FIRST_STEPS", 32)
+    kept_by, spikes = journal.Journal(tmp_path), range(501, 5000, 1000)
+    names = list(map(str, range(500)))
     for step in range(1, 5001):
-        norms = np.array([1, 1e3 if step in spikes else 1])
-        journal.add(Reading(step, float(np.hypot(*norms)), names=names, norms=norms), 1.0, True)
-    journal.write()
+        norms = np.r_[1e3 if step in spikes else 1, np.full(499, 0.01)]
+        now = Reading(step, float(norms[0]), names=names, norms=norms)
+        kept_by.add({"grad_norm": now.grad_norm}, now, is_leader=True)
+    kept_by.write()
     history = funclip.History.load(tmp_path)
-    assert history["step"].tolist() == list(range(2002, 5001))
+    assert history["step"].tolist() == list(range(1, 5001))
     assert [x.step for x in history.incidents()] == list(spikes)
-    kept = history["step"][history.leaf_columns()["b"] > 0]
-    assert {step + n for step in spikes[2:] for n in range(-4, 9)} < set(kept)
-    assert np.diff(kept).max() <= 256
-    assert (tmp_path / "layers.rows").stat().st_size < 200 * 16 + 100
+    tracemalloc.start()
+    leaves = history.leaf_columns()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5000 * 500 * 4 / 3
+    kept = history["step"][leaves["0"] > 0]
+    assert {step + n for step in spikes for n in range(-3, 9)} < set(kept)
+    assert (len(kept) < 300, np.diff(kept).max() <= 256) == (True, True)
+    for copied in (dict(leaves), leaves | {}, copy.copy(leaves), need("pandas").DataFrame(leaves)):
+        assert_close(np.asarray(copied["0"]), leaves["0"], 0)
+    assert {len(x) for x in leaves.values()} == {5000}
 
 
-def test_a_stored_record_opens_and_resumes(tmp_path):
-    expected = train(watched(), range(1, 66)).history()
-    for path in (SAVED / "record", SAVED / "history.npz"):
+@pytest.mark.parametrize("stored", ["record-1", "record-2"])
+def test_a_stored_record_opens_and_resumes(tmp_path, stored):
+    expected, saved = train(watched(), range(1, 66)).history(), SAVED / stored
+    for path in (saved / "record", saved / "history.npz"):
         history = funclip.History.load(path)
-        assert_close(history.columns(), expected.columns())
+        assert len(history.columns()) >= 7
+        assert_close(history.columns(), {x: expected[x] for x in history.columns()})
         assert_close(history.leaf_columns(), expected.leaf_columns())
         assert [(x.step, x.length) for x in history.incidents()] == [(SPIKE, 1), (RISE[0], 6)]
-    optimizer = watched(record=shutil.copytree(SAVED / "record", tmp_path / "record"))
-    optimizer.load_state_dict(torch.load(SAVED / "wrapper.pt", weights_only=True))
+    optimizer = watched(record=shutil.copytree(saved / "record", tmp_path / "record"))
+    optimizer.load_state_dict(torch.load(saved / "wrapper.pt", weights_only=True))
     history = train(optimizer, range(66, 101)).history()
     assert (len(history), [x.step for x in history.incidents()]) == (100, [SPIKE, RISE[0]])
 
 
 if __name__ == "__main__":  # in a new folder of tests/saved
     stored = train(watched(record="record"), range(1, 66))
+    stored._watch._journal._record.folder = Path("record")  # no path of this machine is stored
     torch.save(stored.state_dict(), "wrapper.pt")
     stored.history().save("history.npz")

@@ -7,9 +7,15 @@ import numpy as np
 
 from funclip._incidents.incident import Incident
 from funclip._incidents.layers import grown, in_model_order, times
-from funclip._observe.recorded import Run, Steps, steps_in
+from funclip._run.run import GivenUp, Run
+from funclip._run.steps import Steps, steps_in
 
-_MOST_INCIDENTS, _MOST_LAYERS, _MOST_LIMITS = 50, 30, 6
+_MOST_INCIDENTS = 50
+_MOST_SUSPECTS = 20
+_MOST_LAYERS = 30
+_MOST_LIMITS = 6
+_WATCHED = {"step": "step", "loss": "loss", "grad_norm": "gradient norm", "learning_rate": "rate"}
+_UNSEEN = {"loss": "a rise in that goes unseen", "grad_norm": "spikes, drifts and stalls go unseen"}
 
 
 class Section(NamedTuple):
@@ -19,11 +25,40 @@ class Section(NamedTuple):
 
 
 def overview(run: Run) -> list[str]:
-    return [f"{_label(steps)}{' '.join(_sentences(steps))}" for steps in steps_in(run.rows)]
+    found = steps_in(run)
+    lines = [" ".join(account(run, found))]
+    lines += [f"{_label(steps)}{' '.join(_sentences(steps))}" for steps in found]
+    return list(filter(None, [*lines, *map(_given_up, run.given_up)]))
+
+
+def account(run: Run, found: list[Steps]) -> Iterator[str]:
+    """What was read, and what could not be watched."""
+    yield from run.source
+    names = run.names() | run.chosen
+    is_log = "step" in run.chosen
+    taken = [x for x in _WATCHED if names.get(x) and (is_log or names[x] != x)]
+    if taken:
+        yield f"Columns: {', '.join(f'{names[x]!r} for the {_WATCHED[x]}' for x in taken)}."
+    if is_log and not run.chosen["step"]:
+        yield "It has no steps, so its lines count as those."
+    for name, unseen in _UNSEEN.items():
+        if not any(steps.columns.get(name, np.ma.array([])).count() for steps in found):
+            yield f"It has no {_WATCHED[name]}, so {unseen}."
+    if not run.leaves.names:
+        yield "It has no layers' norms, so no layer is named."
+
+
+def _given_up(lost: GivenUp) -> str:
+    hurt = ", ".join(f"{x.kind} at step {x.step:,}" for x in lost.incidents[:_MOST_INCIDENTS])
+    place = repr(lost.folder) if lost.folder else "history.given_up()"
+    return (
+        f"The run went back over steps {lost.first_step:,} to {lost.last_step:,}, which had "
+        f"{hurt or 'no incident'}. They are set aside in {place}."
+    )
 
 
 def sections(run: Run) -> list[Section]:
-    limits = [_other_limits(steps) for steps in steps_in(run.rows) if steps.run in (None, 0)]
+    limits = [_other_limits(steps) for steps in steps_in(run) if steps.run in (None, 0)]
     return [x for x in (_incidents(run), _suspects(run), *limits, _layers(run)) if x is not None]
 
 
@@ -41,7 +76,7 @@ def _sentences(steps: Steps) -> Iterator[str]:
         first, last = np.median(losses[: min(count, 5)]), np.median(losses[-count:])
         yield f"took the loss from {first:.3g} to {last:.3g}."
     else:
-        yield "have no loss recorded, so a rise in it goes unseen."
+        yield "have no finite loss."
     if (finite := norms[np.isfinite(norms)]).size:
         peak = np.nanmax([finite.max(), *steps.get("grad_norm_max")])
         yield f"The gradient norm was usually {np.median(finite):.3g}, and at most {peak:.3g}."
@@ -52,11 +87,11 @@ def _sentences(steps: Steps) -> Iterator[str]:
 
 def _incidents(run: Run) -> Section:
     def line(incident: Incident) -> str:
-        lasts_to_the_end = incident.step + incident.length > run.rows.steps.max()
+        lasts_to_the_end = incident.step + incident.length > run.steps.view.max()
         ending = " It was not over by the last step." if lasts_to_the_end else ""
         return str(incident).removeprefix("funclip: ") + ending
 
-    lines = list(map(line, run.incidents))
+    lines = list(map(line, run.incidents or ()))
     if (more := len(lines) - _MOST_INCIDENTS) > 0:
         half = _MOST_INCIDENTS // 2
         lines[half:-half] = [f"{more:,} more are in history.incidents()."]
@@ -65,7 +100,7 @@ def _incidents(run: Run) -> Section:
 
 def _suspects(run: Run) -> Section | None:
     table = [["Row of the data set", "Gradient", "Step", "Rank", "Micro-batch", "Row in that"]]
-    for x in run.suspects:
+    for x in run.suspects[:_MOST_SUSPECTS]:
         index = "unknown" if x.index is None else str(x.index)
         table.append([index, x.size, *map(str, (x.step, x.rank, x.micro_batch, x.row))])
     note = "The examples with the largest gradients, by an estimate. Sound ones can be large too."
@@ -96,16 +131,16 @@ def _other_limits(steps: Steps) -> Section | None:
 
 
 def _layers(run: Run) -> Section | None:
-    names, rows, values, recorded = run.rows.leaves
+    names, rows, values, recorded = run.leaves.read()
     if not (names and rows.size):
         return None
     is_finite = np.isfinite(values) & recorded
     usual = np.ma.median(np.ma.masked_array(values, ~is_finite), axis=1).filled(0)
     finite = np.where(is_finite, values, 0)
-    peak, steps = finite.max(axis=1), run.rows.steps[rows][finite.argmax(axis=1)]
+    peak, steps = finite.max(axis=1), run.steps.view[rows][finite.argmax(axis=1)]
     growth, bad = grown(peak, usual), (recorded & ~is_finite).sum(axis=1)
     place = {name: i for i, name in enumerate(names)}
-    blamed = [place[x] for incident in run.incidents for x in incident.layers[:1] if x in place]
+    blamed = [place[x] for found in run.incidents or () for x in found.layers[:1] if x in place]
     shown = set(list(dict.fromkeys([*blamed, *np.argsort(-growth).tolist()]))[:_MOST_LAYERS])
     table = [["Layer", "Usual norm", "Largest", "At step", "Over usual", "Not finite"]]
     for i in filter(shown.__contains__, in_model_order(names)):

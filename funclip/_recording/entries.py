@@ -29,24 +29,29 @@ class Entry(NamedTuple):
     count_of_steps: int
     runs: int | None
     first_step: int | None = None
-    steps: list[int] | None = None  # if each was given
+    steps: np.ndarray | None = None  # if each was given
 
 
 def as_entry(
-    metrics: Mapping[str, Any], leaves: Mapping[str, Any], step: Any, run_axis: int | None
+    metrics: Mapping[str, Any],
+    leaves: Mapping[str, Any],
+    step: Any,
+    run_axis: int | None,
+    nested: bool,
 ) -> Entry:
     metrics = _numbers_in(metrics)
-    if (numbers := metrics.pop("step", None)) is not None and step is not None:
+    key = "_step" if step is None and "step" not in metrics else "step"  # as W&B has it
+    if (numbers := metrics.pop(key, None)) is not None and step is not None:
         raise ValueError('Give the step as an argument or as the key "step", not as both.')
     numbers = step if numbers is None else numbers
     shapes = {_shape(x) for x in (*metrics.values(), *leaves.values())} or {_shape(numbers)}
     shape = list(next(iter(shapes)))
     if run_axis is not None and not -len(shape) <= run_axis < len(shape):
         raise ValueError(f"run_axis {run_axis} doesn't fit values of shape {tuple(shape)}.")
-    if len(shapes) > 1 or (len(shape) > 1 and run_axis is None):
+    if len(shapes) > 1 or (len(shape) > 1 and run_axis is None and not nested):
         raise ValueError(
             f"Values must be all scalars or all vectors alike, not {shapes}. For several runs at "
-            "once, pass run_axis."
+            "once, pass run_axis; for the steps of nested loops, nested=True."
         )
     axis, runs = 0, None
     if run_axis is not None:
@@ -58,7 +63,7 @@ def as_entry(
         return entry
     if not _shape(numbers):
         return entry._replace(first_step=int(numbers))
-    if len(steps := np.ravel(numbers).astype(int).tolist()) != entry.count_of_steps:
+    if len(steps := np.ravel(numbers).astype(int)) != entry.count_of_steps:
         raise ValueError(f'"step" has {len(steps)} entries, for {entry.count_of_steps} steps.')
     return entry._replace(steps=steps)
 

@@ -1,16 +1,19 @@
-"""Runs as text for a terminal, and as HTML for a notebook or a page. All names stay text."""
+"""Runs as text for a terminal, as HTML, and as JSON. All names stay text."""
 
 import base64
 import html
 import io
+import json
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 
 import numpy as np
 
-from funclip._observe import drawing, summary
-from funclip._observe.recorded import Run, steps_in
+from funclip._files import findings
+from funclip._report import panels, summary
+from funclip._run.run import Run
+from funclip._run.steps import steps_in
 
 _BARS = "▁▂▃▄▅▆▇█"
 _STYLE = """
@@ -33,11 +36,11 @@ def as_text(runs: Mapping[str, Run], width: int) -> str:
     return "\n".join(lines)
 
 
-def as_html(runs: Mapping[str, Run]) -> str:
+def as_html(runs: Mapping[str, Run], columns: Sequence[str] = ()) -> str:
     parts = [f'<div class="funclip"><style>{_STYLE}</style>']
     for name, run in runs.items():
         parts += [_tag("p", f"{name}: {x}" if len(runs) > 1 else x) for x in summary.overview(run)]
-    parts.append(_picture(runs if len(runs) > 1 else {"": next(iter(runs.values()))}))
+    parts.append(_picture(runs if len(runs) > 1 else {"": next(iter(runs.values()))}, columns))
     for name, run in runs.items():
         parts += [_tag("h2", name)] if len(runs) > 1 else []
         for title, paragraphs, table in summary.sections(run):
@@ -45,15 +48,28 @@ def as_html(runs: Mapping[str, Run]) -> str:
     return "\n".join([*parts, "</div>"])
 
 
-def as_page(runs: Mapping[str, Run]) -> str:
+def as_page(runs: Mapping[str, Run], columns: Sequence[str]) -> str:
     """It needs no other file, and runs no script."""
-    title = f"funclip report: {', '.join(runs)}"
+    title = f"funclip report: {next(iter(runs)) if len(runs) == 1 else f'{len(runs)} runs'}"
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
         f'{_tag("title", title)}</head>\n<body style="font-family: sans-serif; margin: 2em">'
-        f"{_tag('h1', title)}\n{as_html(runs)}</body></html>\n"
+        f"{_tag('h1', title)}\n{as_html(runs, columns)}</body></html>\n"
     )
+
+
+def as_json(runs: Mapping[str, Run]) -> str:
+    """JSON has no NaN or infinity, so those are text that `float` reads."""
+    report: dict[str, list[object]] = {"runs": [], "incidents": [], "suspects": []}
+    for name, run in runs.items():
+        found = json.loads(findings.as_json(run), parse_constant=str)
+        account = " ".join(summary.account(run, steps_in(run)))
+        about = {"account": account, "columns": found["chosen"], "given_up": found["given_up"]}
+        report["runs"].append({"name": name} | about)
+        for key in ("incidents", "suspects"):
+            report[key] += [{"name": name} | x for x in found[key]]
+    return json.dumps(report, indent=2)
 
 
 def _printable(text: str) -> str:
@@ -77,9 +93,9 @@ def _aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
 
 def _sparklines(run: Run, width: int) -> Iterator[str]:
     """Each bar is the largest of its steps, on a log scale if all are positive."""
-    for steps in steps_in(run.rows):
+    for steps in steps_in(run):
         norms = np.maximum(steps.get("grad_norm"), np.nan_to_num(steps.get("grad_norm_max")))
-        for key in ("loss", "grad_norm", "learning_rate"):
+        for key in ("loss", "grad_norm", "learning_rate", "update_ratio"):
             values = norms if key == "grad_norm" else steps.get(key)
             if steps.run or key not in steps.columns or not np.isfinite(values).any():
                 continue
@@ -106,12 +122,12 @@ def _table(table: Sequence[Sequence[str]]) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>" if table else ""
 
 
-def _picture(runs: Mapping[str, Run]) -> str:
+def _picture(runs: Mapping[str, Run], columns: Sequence[str]) -> str:
     if find_spec("matplotlib") is None:
-        return _tag("p", drawing.NO_MATPLOTLIB)
+        return _tag("p", panels.NO_MATPLOTLIB)
     from matplotlib.figure import Figure  # not through pyplot, or a notebook would show it twice
 
-    drawing.draw_run(figure := Figure(layout="constrained"), runs)
+    panels.draw_run(figure := Figure(layout="constrained"), runs, columns)
     figure.savefig(file := io.BytesIO(), format="png", dpi=130)
     source = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
     return f'<img src="{source}" alt="The loss, the gradient norm and the layers, by step">'

@@ -1,0 +1,1 @@
+"""Beside the engine: what tells the user what its steps did."""

@@ -1,0 +1,178 @@
+"""Steps an engine for the wrapper or a callback, and tells what it did. Rank 0 warns for all."""
+
+import logging
+import math
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from funclip._incidents.incident import RUNNING_STATISTICS
+from funclip._incidents.pinned import PinnedNorms
+from funclip._recording.journal import Bookmark, Journal
+from funclip.bridge._compat.torch_amp import UNSCALED, Scaling
+from funclip.bridge._distributed.collectives import barrier, rank
+from funclip.bridge._engine.checkpoint import INCIDENTS
+from funclip.bridge._engine.decision import Verdict
+from funclip.bridge._engine.engine import Engine, Figures, Result
+from funclip.bridge._engine.fused import Fused
+from funclip.bridge._engine.state import EngineState
+from funclip.bridge._suspects.tracker import Tracker
+from funclip.bridge._watch.arrivals import Arrivals, Context
+
+
+class Loaded(NamedTuple):
+    """A `state_dict` that has been found to fit."""
+
+    state: EngineState
+    bookmark: Bookmark | None = None
+
+
+class Watch:
+    """The other arguments are those of a `Journal`."""
+
+    def __init__(
+        self, engine: Engine, folder: Path | None = None, prefix: str = "", group: str = ""
+    ) -> None:
+        options = engine.options
+        self.engine = engine
+        self.prefix = prefix
+        self.tracker = None
+        if options.track_examples and engine.model is not None:
+            self.tracker = Tracker(engine.model, options.examples_from)
+        self._arguments = engine, folder, prefix, group
+        self._journal = Journal(folder, prefix, group)
+        self._arrivals = Arrivals(self._journal, engine.model, self.tracker)
+        self._hints = _Hints(tells_of_a_skip=options.skipping.is_unasked)
+        self._lock = threading.RLock()  # another thread may ask for the history
+        weakref.finalize(self, self._journal.write)  # a plain loop doesn't say when it is done
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Watch, self._arguments, {"bookmark": self._bookmark()}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self.restore(Loaded(self.engine.state, self._parsed(pickled["bookmark"])))
+
+    def clip(
+        self,
+        scaling: Scaling = UNSCALED,
+        loss: Tensor | float | None = None,
+        *,
+        fused: Fused | None = None,
+        step: int | None = None,
+    ) -> Result:
+        """As the engine does. `step` is its number in incidents, if a trainer counts the steps."""
+        engine = self.engine
+        if self.tracker is not None and any(p.grad is not None for p in engine.parameters()):
+            self.tracker.hooks.check()
+        result = engine.clip(scaling, loss, fused=fused)
+        if (figures := result.figures) is None:
+            return result
+        if engine.options.incidents:
+            with self._lock:
+                self._arrivals.add(figures, self._context(step or engine.state.step_count, figures))
+        elif figures.verdict is not None:
+            self._hints.read(figures.verdict, scaling.has_scaler, engine.buffers is not None)
+        if figures.stall is not None:
+            raise figures.stall
+        return result
+
+    def look(self, scaling: Scaling, loss_scale: Tensor | None) -> None:
+        """Apart from `clip`, since gradients may be clipped before a scaler shows itself."""
+        if self.engine.buffers is not None and scaling.has_scaler:
+            self.engine.buffers.note_scaler()
+        with self._lock:
+            self._arrivals.look(scaling.has_scaler, loss_scale, self.engine.state.device)
+
+    def count_so_far(self) -> int:
+        """Of the incidents in the steps that have been read."""
+        return self._journal.detector.count
+
+    @contextmanager
+    def journal(self) -> Iterator[Journal]:
+        """With every step so far, for which it waits."""
+        if not self.engine.options.incidents:
+            raise ValueError("No incidents and no history are being kept. Pass incidents=True.")
+        with self._lock:
+            self._arrivals.wait()
+            yield self._journal
+
+    def finish(self) -> None:
+        """Warn of what is still unread, write it, and let go of the model."""
+        self.engine.buffers = None
+        if self.tracker is not None:
+            self.tracker.hooks.remove()
+            barrier()  # so that every rank has posted its last suspects
+        if self.engine.options.incidents:
+            with self.journal() as journal:
+                journal.write()
+
+    def state_dict(self) -> dict[str, Any]:
+        bookmark = self._bookmark()
+        return self.engine.state_dict() | ({INCIDENTS: bookmark} if bookmark else {})
+
+    def load(self, saved: Mapping[str, Any]) -> Loaded:
+        """For `restore`. A `state_dict` that doesn't fit is refused, and nothing changes."""
+        return Loaded(self.engine.load(saved), self._parsed(saved.get(INCIDENTS)))
+
+    def restore(self, loaded: Loaded) -> None:
+        self.engine.state = loaded.state
+        if self.engine.options.incidents:
+            with self.journal() as journal:
+                journal.go_to(loaded.bookmark)
+                if self.tracker is not None:
+                    self.tracker.go_back(journal)
+
+    def forget(self) -> None:
+        parameters = self.engine.parameters()
+        self.restore(Loaded(self.engine.binding.initial_state(parameters)))
+
+    def _bookmark(self) -> str | None:
+        if not self.engine.options.incidents:
+            return None
+        with self.journal() as journal:
+            return journal.bookmark()
+
+    def _parsed(self, text: object) -> Bookmark | None:
+        is_wanted = self.engine.options.incidents and text is not None
+        return self._journal.parse(text) if is_wanted else None
+
+    def _context(self, step: int, figures: Figures) -> Context:
+        engine = self.engine
+        binding = engine.binding
+        is_whole = figures.has_all_gradients and binding.groups.pipeline is None
+        rate = (getattr(engine.owner, "param_groups", None) or [{}])[0].get("lr", math.nan)
+        is_on_host = isinstance(rate, int | float) or getattr(rate, "is_cpu", False)
+        return Context(
+            step,
+            binding.part_names if binding.agreement.by_part else [],
+            frozen=() if is_whole else binding.frozen_parts(engine.parameters()),
+            clips_by_norm=binding.clips_by_norm,
+            learning_rate=float(rate) if is_on_host else math.nan,
+            is_sgd=engine.is_sgd(),
+            keeps_buffers=engine.buffers is not None,
+        )
+
+
+class _Hints:
+    """Without incidents, two things that the user would not otherwise learn. Each is told once."""
+
+    def __init__(self, tells_of_a_skip: bool) -> None:
+        self._pinned, self._tells_of_a_skip = PinnedNorms(), tells_of_a_skip
+
+    def read(self, verdict: Verdict, is_scaled: bool, keeps_buffers: bool) -> None:
+        if rank() != 0:
+            return
+        self._pinned.read(verdict.grad_norm)
+        if self._tells_of_a_skip and verdict.skipped and not is_scaled:
+            self._tells_of_a_skip = False
+            logging.getLogger("funclip").warning(
+                "funclip: a step was skipped, since its gradient norm was %.3g. To be told of the "
+                "next ones, pass incidents=True. %s",
+                verdict.grad_norm,
+                "" if keeps_buffers else RUNNING_STATISTICS,
+            )

@@ -1,0 +1,1 @@
+"""Where runs are kept: our own formats, and other tools' logs."""

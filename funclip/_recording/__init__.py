@@ -1,0 +1,1 @@
+"""What feeds a run: a `History`, and the journal of a torch optimizer."""
