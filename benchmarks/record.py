@@ -1,5 +1,6 @@
-"""The size of a long run's record."""
+"""The size of a long run's record, and the time to read a long log."""
 
+import json
 import logging
 import tempfile
 import time
@@ -51,3 +52,36 @@ def _run(folder: Path) -> None:
         now = reading(metrics | {"step": step})._replace(names=names, norms=norms)
         journal.add(metrics, now, is_leader=True)
     journal.write()
+
+
+def logs(device: str) -> Iterator[Row]:
+    """`History.load` on a long log, with four numbers for each."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    names = "step", "loss", "grad_norm", "lr"
+    noise = np.random.default_rng(0).lognormal(0, 0.02, (STEPS, 3)).tolist()
+    rows = [dict(zip(names, (n, *x), strict=True)) for n, x in enumerate(noise, 1)]
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {name: Path(folder, name) for name in ("CSV", "JSON lines", "Event files")}
+        lines = (",".join(map(str, row.values())) for row in rows)
+        paths["CSV"].write_text("\n".join([",".join(names), *lines]))
+        paths["JSON lines"].write_text("\n".join(map(json.dumps, rows)))
+        with SummaryWriter(str(paths["Event files"]), max_queue=10**4) as writer:
+            for row in rows[: STEPS // 10]:
+                for name in names[1:]:
+                    writer.add_scalar(name, row[name], row["step"])
+        for name, path in paths.items():
+            yield {"Log": name} | in_new_process(_read, path)
+
+
+def _read(path: Path) -> Row:
+    start = time.perf_counter()
+    loaded: list[funclip.History] = []
+    memory = extra_peak_bytes(lambda: loaded.append(funclip.History.load(path)), "cpu")
+    reading_time = time.perf_counter() - start
+    return {
+        "Steps": f"{len(loaded[0]):,}",
+        "Reading, s": f"{reading_time:.1f}",
+        "Peak memory, MB": f"{memory / 1e6:.0f}",
+        "Finding incidents, s": f"{milliseconds(loaded[0].incidents, 'cpu') / 1e3:.1f}",
+    }

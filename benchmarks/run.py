@@ -32,6 +32,7 @@ TABLES = {
     "incidents": torch_step.incidents,
     "suspects": torch_step.suspects,
     "record": record.size,
+    "logs": record.logs,
     "fsdp2": torch_ranks.speed,
     "optax": optax_step.speed,
     "compile": many_leaves.compile_time,

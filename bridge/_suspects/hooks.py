@@ -83,7 +83,8 @@ class ExampleHooks(Watcher):
         # For layers that ran without a graph: the batch, by the last node that autograd had made.
         self._may_run_again: dict[int, tuple[int, Batch]] = {}
         self.begin(Batch())
-        self.remove = watch(model.modules() if self._layers else [], self)
+        holding_layers = [x for x in model.modules() if not self._layers.isdisjoint(x.modules())]
+        self.remove = watch(holding_layers, self)
 
     def begin(self, batch: Batch) -> None:
         for earlier in self._passes.values():

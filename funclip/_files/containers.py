@@ -1,6 +1,7 @@
 """One reader for each kind of file that logs come in. Each gives its cells, line by line."""
 
 import csv
+import itertools
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -10,12 +11,14 @@ from typing import Any, TextIO
 from funclip._run.names import matches
 
 Line = tuple[int, Iterable[tuple[str, Any]]]  # its number, and its cells by name
+UNREAD = "\0unread"  # as a cell's name: here is something that could not be read
 EVENTS = "*tfevents*"
 WHAT_IS_READ = (
     "funclip reads CSV with a header, JSON lines, TensorBoard's event files, a trainer_state.json, "
     "and its own record and saved History; but not a console's text."
 )
 _MOST_LINES_ABOVE_HEADER = 20
+_BYTES_AROUND_AN_EVENT = 16
 
 
 def text_lines(path: Path, wanted: Collection[str]) -> Iterator[Line]:
@@ -27,7 +30,8 @@ def text_lines(path: Path, wanted: Collection[str]) -> Iterator[Line]:
         file.seek(0)
         first_row = _object_in(first)
         if path.suffix.lower() == ".jsonl" or (first_row and "log_history" not in first_row):
-            yield from ((n, _object_in(line).items()) for n, line in enumerate(file, 1))
+            numbered = ((n, line) for n, line in enumerate(file, 1) if line.strip())
+            yield from ((n, (_object_in(line) or {UNREAD: 1}).items()) for n, line in numbered)
         elif path.suffix.lower() == ".json" or (first[:1] in "{[" and len(first) == 1) or first_row:
             yield from _trainer_state(file, path)
         else:
@@ -36,23 +40,29 @@ def text_lines(path: Path, wanted: Collection[str]) -> Iterator[Line]:
 
 def event_lines(files: list[Path]) -> Iterator[Line]:
     try:
-        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+        from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+        from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.util.tensor_util import make_ndarray
     except ModuleNotFoundError as error:
         raise ValueError(
             'Event files need tensorboard: "pip install tensorboard", or the [tensorboard] extra.'
         ) from error
-    # Their names hold the time at which each was begun.
-    events = (x for file in sorted(files) for x in LegacyEventFileLoader(str(file)).Load())
-    for number, event in enumerate(events, 1):
-        cells = [("step", event.step)]
-        for value in event.summary.value:
-            if value.HasField("simple_value"):
-                cells.append((value.tag, value.simple_value))
-            elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:
-                cells.append((value.tag, make_ndarray(value.tensor).item()))
-        if len(cells) > 1:
-            yield number, cells
+    numbers = itertools.count(1)
+    for file in sorted(files):  # their names hold the time at which each was begun
+        unread = file.stat().st_size
+        for raw in RawEventFileLoader(str(file)).Load():  # it stops at damage, in silence
+            unread -= len(raw) + _BYTES_AROUND_AN_EVENT
+            event = Event.FromString(raw)
+            cells = [("step", event.step)]
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    cells.append((value.tag, value.simple_value))
+                elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:
+                    cells.append((value.tag, make_ndarray(value.tensor).item()))
+            if len(cells) > 1:
+                yield next(numbers), cells
+        if unread > 0:
+            yield next(numbers), [(UNREAD, 1)]
 
 
 def frame_lines(frame: Any) -> Iterator[Line]:

@@ -46,6 +46,10 @@ def _log(lines: Iterable[Line], path: Path, given: Mapping[str, str]) -> Runs:
         log = logs.gather(lines)
     except csv.Error as error:
         raise ValueError(f"{str(path)!r} is no table ({error}). {WHAT_IS_READ}") from error
+    source = [f"Read {str(path)!r}."]
+    if unread := log.pop(containers.UNREAD, None):
+        places = ", ".join(map(str, unread.lines[:5])) + " and more" * (len(unread.lines) > 5)
+        source.append(f"It has text or damage, which is passed over, at row {places}.")
     if not log and path.name != _STATE:
         raise ValueError(f"{str(path)!r} has no column of numbers. {WHAT_IS_READ}")
     parts = logs.by_run(log)
@@ -55,7 +59,7 @@ def _log(lines: Iterable[Line], path: Path, given: Mapping[str, str]) -> Runs:
     for name in owners or parts:
         own = {meaning: x.removeprefix(f"{name} - ") for meaning, x in given.items()}
         try:
-            runs[name] = replace(logs.as_run(parts[name], own), source=[f"Read {str(path)!r}."])
+            runs[name] = replace(logs.as_run(parts[name], own), source=list(source))
         except ValueError as error:
             raise ValueError(f"{str(path)!r}: {error}") from error
     return runs

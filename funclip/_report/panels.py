@@ -71,7 +71,7 @@ def draw_run(figure: Any, runs: Mapping[str, Run], columns: Sequence[str] = ()) 
         panels.append((min(1 + 0.16 * layers, 5), partial(_draw_layers, run=first)))
 
     heights = [height for height, _ in panels]
-    figure.set_size_inches(10, sum(heights) + 0.5)
+    figure.set_size_inches(10, max(sum(heights), 3.5) + 0.5)
     axes = figure.subplots(len(panels), height_ratios=heights, sharex=True, squeeze=False)[:, 0]
     for ax, (_, draw) in zip(axes, panels, strict=True):
         draw(ax)

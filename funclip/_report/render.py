@@ -38,11 +38,12 @@ def as_text(runs: Mapping[str, Run], width: int) -> str:
 
 def as_html(runs: Mapping[str, Run], columns: Sequence[str] = ()) -> str:
     parts = [f'<div class="funclip"><style>{_STYLE}</style>']
+    is_alone = len(runs) == 1
+    picture = _picture({"": next(iter(runs.values()))} if is_alone else runs, columns)
+    parts += [] if is_alone else [picture]
     for name, run in runs.items():
-        parts += [_tag("p", f"{name}: {x}" if len(runs) > 1 else x) for x in summary.overview(run)]
-    parts.append(_picture(runs if len(runs) > 1 else {"": next(iter(runs.values()))}, columns))
-    for name, run in runs.items():
-        parts += [_tag("h2", name)] if len(runs) > 1 else []
+        overview = [_tag("p", x) for x in summary.overview(run)]
+        parts += [*overview, picture] if is_alone else [_tag("h2", name), *overview]
         for title, paragraphs, table in summary.sections(run):
             parts += [_tag("h3", title), *(_tag("p", x) for x in paragraphs), _table(table)]
     return "\n".join([*parts, "</div>"])

@@ -215,4 +215,13 @@ def test_tensorboard_s_files_and_their_folder_over_a_resume(tmp_path, capsys, ne
     assert [x.kind for x in history.given_up()[0].incidents()] == ["nonfinite"]
     assert len(funclip.History.load(next(tmp_path.glob("runs/a/*.1")))) == 150
     main(["report", str(tmp_path)])
-    assert "steps 1,510 to 1,700, which had nonfinite" in " ".join(capsys.readouterr().out.split())
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "steps 1,510 to 1,700, which had nonfinite" in printed
+    assert "damage" not in printed
+    (file := next(tmp_path.glob("runs/a/*.1"))).write_bytes(file.read_bytes()[:5003])
+    assert "has text or damage" in funclip.History.load(file)._repr_html_()
+
+
+def test_the_report_says_which_lines_it_passed_over(tmp_path):
+    history = loaded(tmp_path, "log.jsonl", '{"loss": 2}\n\n{"loss": nan}\n{"loss": 1}\n')
+    assert "passed over, at row 3." in history._repr_html_()
