@@ -1,6 +1,7 @@
 """How many real faults `stabilize` tells of in time, and how often it cries wolf."""
 
 import csv
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
@@ -116,9 +117,10 @@ def on_logs(folder: Path) -> None:
     with (folder / "index.csv").open(encoding="utf-8") as file:
         labels = list(csv.DictReader(file))
     for run in labels:
-        whole, seen = funclip.History.load(folder / f"{run['id']}.json"), funclip.History()
-        is_due = whole["step"] <= float(run["last_step"] or "inf")
-        seen.record({name: x[is_due] for name, x in whole.columns().items()})
+        seen = funclip.History()
+        for row in json.loads((folder / f"{run['id']}.json").read_bytes())["log_history"]:
+            if row["step"] <= float(run["last_step"] or "inf") and row.keys() - {"step"}:
+                seen.record(row)
         runs[run["label"]] += 1
         told[run["label"]] += any(x.step >= int(run["first_step"] or 0) for x in seen.incidents())
     print_table(

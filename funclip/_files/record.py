@@ -59,6 +59,13 @@ class Record:
             holder._flush()
         return read_if_sound(self.folder)
 
+    def own_earlier_run(self) -> Run | None:
+        """The same, unless that is the record of another job, which is still running."""
+        with suppress(OSError):
+            self._claim()
+            return read_if_sound(self.folder)
+        return None
+
     def _flush(self) -> None:
         if (flush := self._owners_flush()) is not None:
             flush()
@@ -93,7 +100,7 @@ class Record:
             for file in files:
                 file.rename(earlier / file.name)
             for given_up in run.given_up:
-                given_up.folder = given_up.folder or str(earlier)
+                given_up.folder = given_up.folder or earlier.name
         self._run = run
         self._steps = rows.RowsFile(self.folder / STEPS)
         self._layers = rows.RowsFile(self.folder / LAYERS)

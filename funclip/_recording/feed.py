@@ -116,7 +116,7 @@ class Feed:
     def _append(self, steps: np.ndarray, runs: int | None, metrics: Cells, leaves: Cells) -> None:
         first = int(steps[0])
         if self._record is not None and not len(self.run) and not self.run.given_up:
-            self._resume(self._record.earlier_run(), first, has_runs=runs is not None)
+            self._resume(self._record.own_earlier_run(), first, has_runs=runs is not None)
         elif any(first < self._latest.get(x, first) for x in prefixes(metrics.names)):
             self._go_back_to(first)
         indices = None if runs is None else np.arange(runs).repeat(len(steps))

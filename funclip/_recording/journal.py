@@ -138,7 +138,7 @@ class Journal:
             return Run()
         run = former.cut(step + 1, former.incidents or [])
         for given_up in run.given_up:
-            given_up.folder = given_up.folder or bookmark.folder
+            given_up.folder = str(Path(bookmark.folder, given_up.folder))
         return run
 
     def _add_layers(self, row: np.ndarray, now: Reading, is_onset: bool) -> None:

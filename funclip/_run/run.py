@@ -21,7 +21,7 @@ class GivenUp:
     first_step: int
     last_step: int
     incidents: list[Incident]
-    folder: str = ""  # of the record that has them
+    folder: str = ""  # of the record that has them, from that of this run
     rows: "Run | None" = None  # unless only that folder has them
 
 

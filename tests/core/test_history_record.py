@@ -75,3 +75,14 @@ def test_a_resume_carries_on_and_a_new_run_starts_anew(tmp_path):
     assert not list(tmp_path.glob("earlier-*"))
     record(funclip.History(record=tmp_path), range(1, 4))
     assert [len(funclip.History.load(tmp_path / x)) for x in (".", "earlier-1")] == [3, 300]
+
+
+def test_a_resume_is_not_joined_to_the_record_of_a_job_that_is_running(tmp_path):
+    script = """
+import sys, funclip
+funclip.History(record=sys.argv[1]).record({"grad_norm": 7.0}, step=50)
+"""
+    assert len(running := record(funclip.History(record=tmp_path), range(1, 101))) == 100
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    assert list(funclip.History.load(tmp_path / "job-2")) == [{"step": 50, "grad_norm": 7}]
+    assert len(record(running, [101])) == len(funclip.History.load(tmp_path))

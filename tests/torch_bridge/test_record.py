@@ -97,7 +97,7 @@ def test_a_resume_carries_on_from_its_checkpoint(tmp_path, caplog, capsys, stop,
         main(["report", str(tmp_path)])
         text = " ".join(capsys.readouterr().out.split())
         assert f"went back over steps {stop + 1} to {stop + 60}, which had " in text
-        assert f"set aside in '{tmp_path / 'earlier-1'}'" in text
+        assert "set aside in 'earlier-1'" in text
 
 
 def test_a_rollback_without_a_record_keeps_what_it_gave_up():
