@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from funclip.bridge._compat.trainer_kinds import SFT, TRAINER, defined_by, is_a
+from funclip.bridge._compat.trainers import is_older
 
 INDICES = "funclip_indices"  # the key in a batch
 # What a trainer's rows pass through before they are numbered, and whose code for that we know.
@@ -77,7 +78,10 @@ def _rows_as_given(trainer: Any, count: int) -> Sequence[int] | None:
     if settings.packing or (settings.max_length is None and is_shuffled):
         return None
     table = None if settings.max_length is None else trainer.train_dataset._indices
-    return range(count) if table is None else table.column(0).to_numpy()
+    if table is None:
+        return range(count)
+    # Some versions truncate in the collator, so that the table may still be the user's own.
+    return None if is_older("trl", (1, 12)) else table.column(0).to_numpy()
 
 
 class _Numbered(Dataset[tuple[int, Any]]):

@@ -32,6 +32,8 @@ def check_can_clip_examples(trainer: Any) -> None:
     _check_rows_are_examples(trainer, "PerExampleClipping", (SFT,))
     if trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1:
         raise ValueError("PerExampleClipping can't see into DeepSpeed or DataParallel. Use DDP.")
+    if getattr(trainer.args, "loss_type", None) == "chunked_nll":  # the default in some versions
+        raise ValueError('PerExampleClipping can\'t see into a chunked loss. Pass loss_type="nll".')
 
 
 def check_one_document_a_row(inputs: Mapping[str, Any], feature: str) -> None:

@@ -26,9 +26,13 @@ def check_versions(trainer: object) -> None:
     packages = {cls.__module__.partition(".")[0] for cls in type(trainer).__mro__}
     for package in sorted(packages & OLDEST.keys()):
         version = sys.modules[package].__version__
-        if tuple(map(int, version.split(".")[:2])) < OLDEST[package]:
+        if is_older(package, OLDEST[package]):
             oldest = ".".join(map(str, OLDEST[package]))
             raise ValueError(f"funclip needs {package} {oldest} or later, and this is {version}.")
+
+
+def is_older(package: str, than: tuple[int, int]) -> bool:
+    return tuple(map(int, sys.modules[package].__version__.split(".")[:2])) < than
 
 
 def check_not_hiding(optimizer: Any) -> None:

@@ -187,3 +187,10 @@ def test_a_collator_of_one_s_own_must_show_that_it_keeps_the_order(tmp_path, col
     setup = cls, config, parts | {"data_collator": collator}, settings
     worst = hugging_face(tmp_path, "track_examples", setup).callback.suspects()[0]
     assert (worst.index, worst.ratio > 10, math.isfinite(worst.ratio)) == (index, True, True)
+
+
+def test_under_any_trl_the_index_is_not_one_of_the_user_s_own_table(tmp_path):
+    cls, config, parts, settings = runs.sft()
+    parts["train_dataset"] = parts["train_dataset"].select(range(23, -1, -1))
+    run = hugging_face(tmp_path, "track_examples", (cls, config, parts, settings))
+    assert run.callback.suspects()[0].index in (23 - PLANTED, None)
