@@ -38,6 +38,7 @@ class ClipCallback(Callback, pl.Callback):
     """
 
     _saved: list[Any] | None = None  # Lightning restores callbacks before it makes optimizers
+    _trainer_id: int | None = None
     _backward_passes = 0  # since the last step
     _is_in_batch = _is_stepping = _batch_has_backward = _batch_has_step = False
 
@@ -51,7 +52,13 @@ class ClipCallback(Callback, pl.Callback):
         self._saved = None  # a checkpoint that was loaded to validate is not the next fit's
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        earlier = self._watches
         self._bind(pl_module, trainer.optimizers, vars(self).pop("_saved", None), trainer.log_dir)
+        # A second call of `fit` counts its steps on.
+        if trainer.ckpt_path is None and trainer.global_step and self._trainer_id == id(trainer):
+            for watch, its_earlier in zip(self._watches, earlier, strict=False):
+                watch.go_on_from(its_earlier)
+        self._trainer_id = id(trainer)
         self._logged: set[str] = set()
         self._has_one_pass = list[Any]()  # the optimizers that have shown so
         plugin = trainer.precision_plugin

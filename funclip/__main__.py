@@ -42,7 +42,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(f"funclip: {error}")
     width = shutil.get_terminal_size().columns
     text = render.as_json(runs) if options.json else render.as_text(runs, width)
-    encoding = sys.stdout.encoding
+    encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "replace").decode(encoding), flush=True)
     except BrokenPipeError:  # as under `| head`; Python would flush again at exit

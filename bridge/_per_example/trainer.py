@@ -44,7 +44,7 @@ class PerExampleClipping:
           must be linear in one set of terms: those of a `.mean()`, or of torch's `cross_entropy`,
           `nll_loss`, `mse_loss`, `l1_loss`, `smooth_l1_loss`, `huber_loss` or binary cross-entropy.
           An example's own loss is the weighted mean of its terms. Any other loss is refused.
-        - The batch must have "labels", with a row for each example.
+        - The batch must have labels, with a row for each example.
     """
 
     max_norm: float | Literal["auto"] = "auto"
@@ -94,10 +94,14 @@ class PerExampleClipping:
 
     def training_step(self: Any, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The trainer's own, but for the call of `backward`."""
-        if "labels" not in inputs:
-            raise ValueError('PerExampleClipping counts the examples by the batch\'s "labels".')
+        labels = [inputs[name] for name in ("labels", *self.label_names) if name in inputs]
+        if not labels:
+            raise ValueError(
+                "PerExampleClipping counts the examples by the batch's labels, and finds none. "
+                "Name them in TrainingArguments(label_names=...)."
+            )
         check_one_document_a_row(inputs, "PerExampleClipping")
-        examples = len(inputs["labels"])
+        examples = len(labels[0])
 
         def backward(_: Callable[..., None], loss: Tensor, **__: Any) -> None:
             losses, weights = self._loss_terms.split(loss, examples)

@@ -94,11 +94,12 @@ class Watch:
 
     @contextmanager
     def journal(self) -> Iterator[Journal]:
-        """With every step so far, for which it waits."""
+        """With every step so far, for which it waits. The record then has them too."""
         if not self.engine.options.incidents:
             raise ValueError("No incidents and no history are being kept. Pass incidents=True.")
         with self._lock:
             self._arrivals.wait()
+            self._journal.write()
             yield self._journal
 
     def finish(self) -> None:
@@ -126,6 +127,10 @@ class Watch:
                 journal.go_to(loaded.bookmark)
                 if self.tracker is not None:
                     self.tracker.go_back(journal)
+
+    def go_on_from(self, earlier: "Watch") -> None:
+        """Its incidents and record are those of this run too. The clipper starts anew."""
+        self.restore(Loaded(self.engine.state, self._parsed(earlier._bookmark())))
 
     def forget(self) -> None:
         parameters = self.engine.parameters()

@@ -84,12 +84,14 @@ def _object_in(line: str) -> dict[str, Any]:
 
 
 def _trainer_state(file: TextIO, path: Path) -> Iterator[Line]:
-    """Or its `log_history` alone."""
+    """Or its `log_history` alone, or what TensorBoard exports as JSON."""
     try:
         state = json.load(file)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{str(path)!r} is damaged, or is not JSON: {error}") from error
     rows = state.get("log_history") if isinstance(state, dict) else state
+    if isinstance(rows, list) and all(isinstance(x, list) and len(x) == 3 for x in rows):
+        rows = [{"step": step, _tag_of(path): value} for _, step, value in rows]
     if not (isinstance(rows, list) and all(isinstance(row, dict) for row in rows)):
         raise ValueError(f'{str(path)!r} has no "log_history" of dicts. {WHAT_IS_READ}')
     return ((number, row.items()) for number, row in enumerate(rows, 1))
@@ -100,10 +102,8 @@ def _csv(file: TextIO, path: Path, wanted: Collection[str]) -> Iterator[Line]:
     names = [name.strip() for name in header]
     if len(set(filter(None, names))) < len(list(filter(None, names))):
         raise ValueError(f"{str(path)!r} has two columns of one name: {names}.")
-    # TensorBoard's export has its one column's name in that of the file.
-    tag = re.search(r"tag-(.+)", path.stem)
-    if tag and "value" not in map(str.lower, wanted):
-        names = [tag[1] if name.lower() == "value" else name for name in names]
+    if "value" not in map(str.lower, wanted):
+        names = [_tag_of(path) if name.lower() == "value" else name for name in names]
     reader = csv.reader(file, delimiter=separator, skipinitialspace=True)
     for cells in reader:
         number = above + reader.line_num
@@ -113,6 +113,11 @@ def _csv(file: TextIO, path: Path, wanted: Collection[str]) -> Iterator[Line]:
             cells = [cell.replace(",", ".") for cell in cells]
         if cells != header:  # which some write again when they resume
             yield number, zip(names, cells, strict=False)
+
+
+def _tag_of(path: Path) -> str:
+    """TensorBoard's export has its one column's name in that of the file."""
+    return tag[1] if (tag := re.search(r"tag-(.+)", path.stem)) else "Value"
 
 
 def _header(file: TextIO, path: Path, wanted: Collection[str]) -> tuple[int, str, list[str]]:

@@ -13,6 +13,8 @@ from funclip._run.run import Run, side_by_side
 from funclip._run.steps import steps_in
 
 _STATE = "trainer_state.json"
+# Further down only by name, since a data set may lie there.
+_LOGS = "*.csv", "*.jsonl", "*.log", "*log*.txt", "**/metrics.csv", "**/scalars.json"
 Runs = dict[str, Run]  # by name, which is "" if there is only one
 
 
@@ -99,19 +101,25 @@ def _latest_record(files: list[Path], given: Mapping[str, str]) -> Runs:
     runs = _ours(run, latest.parent if len(parts) > 1 else latest, given)
     if others := [str(x) for x in folders if x not in parts.values()]:
         runs[""].source.append(f"That is the latest; other runs have records in {others}.")
+    if earlier := sorted(x.name for x in latest.glob("earlier-*")):
+        runs[""].source.append(f"What it held before is in {', '.join(earlier)}.")
     return runs
 
 
 def _other_logs(folder: Path, given: Mapping[str, str]) -> Runs:
-    """Each that has a loss or a norm."""
-    files = [x for pattern in ("*.csv", "*.jsonl", "**/scalars.json") for x in folder.glob(pattern)]
+    """Each record or log in it or beneath it that has a loss or a norm."""
+    homes = {x.parent for x in folder.rglob(record.IN_A_TRAINERS_FOLDER) if _records_in(x)}
+    files = {x for pattern in _LOGS for x in folder.glob(pattern) if x.is_file()}
     event_folders = {x.parent for x in folder.rglob(EVENTS)}
+    others = [x for x in files | event_folders if homes.isdisjoint([x, *x.parents])]
     runs: Runs = {}
     errors = []
-    for path in sorted(files) + sorted(event_folders):
+    for path in sorted([*homes, *others]):
         try:
-            events = containers.event_lines(list(path.glob(EVENTS)))
-            found = _log(events, path, given) if path.is_dir() else read(path, given)
+            if path in event_folders - homes:
+                found = _log(containers.event_lines(list(path.glob(EVENTS))), path, given)
+            else:
+                found = read(path, given)
         except ValueError as error:
             errors.append(error)
             continue
@@ -120,7 +128,10 @@ def _other_logs(folder: Path, given: Mapping[str, str]) -> Runs:
     if errors and not runs:
         raise errors[0]
     if not runs:
-        raise FileNotFoundError(f"{str(folder)!r} has no record, and no log with a loss or a norm.")
+        raise FileNotFoundError(
+            f"{str(folder)!r} has no record, and no loss or norm in event files or in any of "
+            f"{', '.join(_LOGS)}. Give the path of the log itself."
+        )
     next(iter(runs.values())).source += [f"Passed over: {error}" for error in errors]
     return runs
 

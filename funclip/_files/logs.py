@@ -121,8 +121,7 @@ def _steps(
     """The lines that have a step, and those steps. It notes in `chosen` what they came from."""
     epochs = log.get(chosen.get("epoch", ""))
     if "step" not in chosen:
-        counts_lines = epochs is not None and np.array_equal(epochs.lines, lines)
-        if not (epochs and counts_lines and (np.diff(epochs.values) == 1).all()):
+        if epochs is None or not _has_a_line_for_each(epochs, leading):
             chosen["step"] = ""
             return lines, leading.searchsorted(lines, "right")
         chosen["step"] = chosen.pop("epoch")
@@ -136,6 +135,13 @@ def _steps(
         passed = np.where(restarts, steps[:-1] + (steps[0] == 0), 0)
         steps = steps + np.r_[0, np.cumsum(passed)]
     return lines, steps.astype(np.int64)
+
+
+def _has_a_line_for_each(epochs: Column, leading: np.ndarray) -> bool:
+    """Mostly: after a resume they go back, or one comes twice."""
+    values = epochs.values[np.isin(epochs.lines, leading)]
+    are_whole = len(values) == len(leading) and bool((values == np.round(values)).all())
+    return are_whole and 2 * np.count_nonzero(np.diff(values) > 0) >= len(values)
 
 
 def _merged(log: Log, lines: np.ndarray, steps: np.ndarray, chosen: dict[str, str]) -> Run:

@@ -19,7 +19,8 @@ from funclip._run.run import Run
 from funclip._run.scan import Scan, Unwarned
 from funclip._run.table import Cells
 
-_IN_FLIGHT = 256  # calls whose values may stay on the device; or steps, if there is a record
+_IN_FLIGHT = 256  # calls whose values may stay on the device
+_UNWRITTEN = 64  # steps, likewise, if there is a record
 
 
 class Feed:
@@ -104,7 +105,9 @@ class Feed:
             raise ValueError("Pass run_axis always or never.")
 
     def _weight(self, entry: Entry) -> int:
-        return 1 if self._record is None else max(1, entry.count_of_steps)
+        return (
+            1 if self._record is None else max(1, entry.count_of_steps) * _IN_FLIGHT // _UNWRITTEN
+        )
 
     def _steps_of(self, entry: Entry, metrics: Cells) -> np.ndarray:
         if entry.steps is not None:

@@ -40,7 +40,7 @@ class History:
 
     Notes:
         - It leaves the values of at most 256 calls of `record` on the device. With a folder, it
-          waits for the calls before the last once they hold 256 steps, and writes at each read.
+          waits for the calls before the last once they hold 64 steps, and writes at each read.
         - A torch run's record has each step's loss, norm, limit, factor and learning rate. It has
           the layers' norms of the first thousand steps, of ever fewer after those, and of the
           steps around incidents. A JAX run's has all that was recorded, in float32.
@@ -109,7 +109,7 @@ class History:
         run = self._feed.settle()
         if len(run) and not any(name.endswith(("loss", "grad_norm")) for name in run.names()):
             names = list(run.names())
-            raise ValueError(f'The history has no "grad_norm", only {names}. Record `metrics`.')
+            raise ValueError(f'The history has no "grad_norm" and no "loss", only {names}.')
         return self._feed.incidents(warn)
 
     def suspects(self, top: int = 20) -> list[Suspect]:

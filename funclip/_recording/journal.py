@@ -133,13 +133,17 @@ class Journal:
             own = led_to_it(self._record.earlier_run())
         if own:
             return own.cut(step + 1, own.incidents or [])
-        # Lightning makes a new folder on each resume.
-        if not (bookmark.folder and (former := led_to_it(read_if_sound(Path(bookmark.folder))))):
+        if bookmark.folder is None:
             return Run()
-        run = former.cut(step + 1, former.incidents or [])
-        for given_up in run.given_up:
-            given_up.folder = str(Path(bookmark.folder, given_up.folder))
-        return run
+        # Lightning makes a new folder on each resume; and the steps may have been set aside.
+        home = Path(bookmark.folder)
+        for folder in (home, *sorted(home.glob("earlier-*"))):
+            if former := led_to_it(read_if_sound(folder)):
+                run = former.cut(step + 1, former.incidents or [])
+                for given_up in run.given_up:
+                    given_up.folder = str(home / given_up.folder if given_up.folder else folder)
+                return run
+        return Run()
 
     def _add_layers(self, row: np.ndarray, now: Reading, is_onset: bool) -> None:
         self._passed_over.append((row, now))

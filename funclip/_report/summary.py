@@ -14,6 +14,7 @@ _MOST_INCIDENTS = 50
 _MOST_SUSPECTS = 20
 _MOST_LAYERS = 30
 _MOST_LIMITS = 6
+_A_GAP = 5  # times the usual distance between rows
 _WATCHED = {"step": "step", "loss": "loss", "grad_norm": "gradient norm", "learning_rate": "rate"}
 _UNSEEN = {"loss": "a rise in that goes unseen", "grad_norm": "spikes, drifts and stalls go unseen"}
 
@@ -74,9 +75,13 @@ def _sentences(steps: Steps) -> Iterator[str]:
     if (losses := losses[np.isfinite(losses)]).size:
         count = min(max(1, losses.size // 20), 32)
         first, last = np.median(losses[: min(count, 5)]), np.median(losses[-count:])
-        yield f"took the loss from {first:.3g} to {last:.3g}."
+        yield f"took the loss from about {first:.3g} to {last:.3g}."
     else:
         yield "have no finite loss."
+    gaps = np.diff(numbers)
+    if gaps.size and gaps.max() > _A_GAP * max(1, np.median(gaps)):
+        before, after = numbers[gaps.argmax() :][:2]
+        yield f"There are no rows between steps {before:,.0f} and {after:,.0f}."
     if (finite := norms[np.isfinite(norms)]).size:
         peak = np.nanmax([finite.max(), *steps.get("grad_norm_max")])
         yield f"The gradient norm was usually {np.median(finite):.3g}, and at most {peak:.3g}."

@@ -10,7 +10,7 @@ _USUAL = {
     "step": [
         "step|current_steps|global_step_max_steps",
         "(train_|trainer_)?global_step",
-        f"_step|steps|{_TRAIN}(step|iter|iteration)",
+        f"_step|steps|{_TRAIN}(step|it|iter|iteration)",
     ],
     "epoch": [f"{_TRAIN}epoch"],
     "loss": [

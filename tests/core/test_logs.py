@@ -218,10 +218,38 @@ def test_tensorboard_s_files_and_their_folder_over_a_resume(tmp_path, capsys, ne
     printed = " ".join(capsys.readouterr().out.split())
     assert "steps 1,510 to 1,700, which had nonfinite" in printed
     assert "damage" not in printed
-    (file := next(tmp_path.glob("runs/a/*.1"))).write_bytes(file.read_bytes()[:5003])
+    (file := next(tmp_path.glob("runs/a/*.1"))).write_bytes(file.read_bytes()[:-3])
     assert "has text or damage" in funclip.History.load(file)._repr_html_()
 
 
 def test_the_report_says_which_lines_it_passed_over(tmp_path):
     history = loaded(tmp_path, "log.jsonl", '{"loss": 2}\n\n{"loss": nan}\n{"loss": 1}\n')
     assert "passed over, at row 3." in history._repr_html_()
+
+
+def test_epochs_that_go_back_are_a_resume(tmp_path):
+    history = loaded(tmp_path, "log.csv", "epoch,loss\n0,9\n1,8\n2,1\n3,1\n2,7\n3,6\n4,5\n")
+    assert history["loss"].tolist() == [9, 8, 7, 6, 5]
+    assert history.given_up()[0]["step"].tolist() == [2, 3]
+
+
+def test_tensorboard_s_export_as_json(tmp_path):
+    text = json.dumps([[1575618724.7, step, loss] for step, loss, _ in ROWS])
+    assert_is_the_run(loaded(tmp_path, "run-.-tag-loss.json", text), has_norm=False)
+
+
+def test_a_folder_of_versions_gives_each_one_s_record_or_else_its_log(tmp_path, capsys):
+    for name in ("version_0", "version_1"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "metrics.csv").write_text(PLAIN)
+    history = funclip.History(record=tmp_path / "version_1" / "funclip-record")
+    history.record({"grad_norm": noise() * between(121, 121, math.nan)})
+    assert len(history)
+    main(["report", str(tmp_path), "--json"])
+    found = [(x["name"], x["step"]) for x in json.loads(capsys.readouterr().out)["incidents"]]
+    assert found == [("version_0/metrics.csv", 2000), ("version_1", 121)]
+
+
+def test_the_report_tells_of_a_gap(tmp_path):
+    history = loaded(tmp_path, "log.csv", "it,loss\n1,1\n2,1\n3,1\n34,1\n35,1\n")
+    assert "no rows between steps 3 and 34" in history._repr_html_()

@@ -444,3 +444,13 @@ def test_the_report_is_of_the_latest_run_whatever_its_optimizers(tmp_path):
 def test_a_callback_may_write_no_record(tmp_path, options):
     hugging_face(tmp_path, "stabilize", options)
     assert not list(tmp_path.glob("**/*.rows"))
+
+
+def test_a_second_fit_carries_the_record_on(tmp_path):
+    (callback,), model = clipping("lightning", "stabilize", {}), need("lightning_model").Model()
+    trainer = need("lightning.pytorch").Trainer(
+        accelerator="cpu", callbacks=[callback], default_root_dir=tmp_path, logger=False
+    )
+    for trainer.fit_loop.max_epochs in (1, 2):
+        trainer.fit(model, torch.utils.data.DataLoader(range(4)))
+    assert funclip.History.load(tmp_path)["step"].tolist() == list(range(1, 9))

@@ -110,6 +110,17 @@ def test_a_rollback_without_a_record_keeps_what_it_gave_up():
     )
 
 
+def test_a_run_may_go_forward_again_to_steps_that_it_set_aside(tmp_path, capsys):
+    early = through_a_file(optimizer := train(watched(record=tmp_path), range(1, 11)))
+    late = through_a_file(train(optimizer, range(11, 51)))
+    optimizer.load_state_dict(early)
+    train(optimizer, [1, 1]).load_state_dict(late)
+    train(optimizer, range(51, 81)).incidents()  # which writes the record
+    assert_same(funclip.History.load(tmp_path), train(watched(), range(1, 81)).history())
+    main(["report", str(tmp_path)])
+    assert "before is in earlier-1, earlier-2." in " ".join(capsys.readouterr().out.split())
+
+
 def test_a_resume_from_the_last_step_sets_nothing_aside(tmp_path):
     saved = through_a_file(train(watched(record=tmp_path), range(1, 41)))
     (optimizer := watched(record=tmp_path)).load_state_dict(saved)
