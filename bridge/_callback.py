@@ -3,6 +3,7 @@
 import logging
 import os
 import uuid
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,9 @@ from torch import Tensor, nn
 
 from funclip._base.trees import PyTree
 from funclip._files.record import IN_A_TRAINERS_FOLDER
+from funclip._incidents.incident import Incident
 from funclip._observe.log_lines import log_interval
+from funclip._run.names import matches
 from funclip._steps.limits import Limit
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling, is_unscaled
 from funclip.bridge._compat.trainers import HIDDEN
@@ -50,6 +53,8 @@ class Callback(Accounts):
         incidents: bool = True,
         record: bool | str | os.PathLike[str] = True,
         track_examples: bool = False,
+        rl: bool | None = None,
+        on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
         self._folder = None if record is True else record_folder(record, may_watch=incidents)
         self._uses_trainers_folder = record is True and incidents
@@ -64,6 +69,8 @@ class Callback(Accounts):
             incidents=incidents,
             track_examples=track_examples,
             examples_from="batches",
+            rl=rl,
+            on_incident=on_incident,
         )
         self._watches = []
         self._losses: list[Tensor] = []  # of the backward passes that led to this step
@@ -82,6 +89,8 @@ class Callback(Accounts):
         """The callback that does what `funclip.bridge.stabilize` does, and takes its arguments.
 
         Notes:
+            - `rl` is on by default if the trainer has reward functions, or once it logs a "reward".
+              `on_incident` is called on every rank at the same step, ahead of that step's save.
             - A skipped step never reaches the optimizer, but the trainer's schedule moves on.
             - DeepSpeed, FSDP1, XLA devices and any engine that leaves no `.grad` are refused. For
               `param_to_pgs`, a pipeline, LBFGS or a sharpness-aware optimizer, give the trainer a
@@ -115,6 +124,15 @@ class Callback(Accounts):
         for watch, recent in zip(self._watches, self._recent, strict=True):
             line |= {watch.prefix + name: x for name, x in recent.metrics(is_written).items()}
         return line
+
+    def _end_step(self) -> None:
+        for watch in self._watches:
+            watch.tell()
+
+    def _note_logged(self, names: Collection[str]) -> None:
+        if matches("reward", names):
+            for watch in self._watches:
+                watch.note_reward()
 
     def _finish(self) -> None:
         for watch in self._watches:
@@ -199,7 +217,7 @@ class Callback(Accounts):
         scaling = _unscale_(scaler, engine.owner)
         result = watch.clip(scaling, loss, step=step)
         loss_scale = None
-        if scaler is not None and watch.tracker is not None:
+        if scaler is not None and self._options.incidents:
             loss_scale = scaler.scale(torch.ones((), device=engine.state.device))
         watch.look(scaling, loss_scale)
         self._recent[index].add(result.norm)

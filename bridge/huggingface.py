@@ -56,6 +56,8 @@ class ClipCallback(Callback, TrainerCallback):
         packed = state.stateful_callbacks.get("funclip")
         saved = None if packed is None else [_unpacked(packed)]
         self._bind(objects["model"], [_unwrapped(trainer.optimizer)], saved, args.output_dir)
+        if getattr(trainer, "reward_funcs", None):  # it logs the first reward only later
+            self._note_logged(["reward"])
         self._incidents_logged = self._watches[0].count_so_far()
         # The other callbacks see clipped gradients, as they do under max_grad_norm.
         handler = trainer.callback_handler
@@ -83,6 +85,12 @@ class ClipCallback(Callback, TrainerCallback):
             promised.copy_(result.norm)
         if not result.should_step:
             patch(prepared, "step", self._skip_once)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._end_step()
+
+    def on_log(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._note_logged(objects["logs"])
 
     def on_train_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         state.stateful_callbacks["funclip"] = self._packed()

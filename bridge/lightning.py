@@ -94,6 +94,8 @@ class ClipCallback(Callback, pl.Callback):
             line = {name: x for name, x in line.items() if name not in logged_by_module}
             self._logged |= line.keys()
             pl_module.log_dict(line)
+            self._note_logged(logged_by_module)
+            self._end_step()
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._let_go(trainer)

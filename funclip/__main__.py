@@ -24,6 +24,7 @@ def main(arguments: list[str] | None = None) -> None:
     add("paths", nargs="+", metavar="PATH", help="a record, a History, any log, or their folder")
     for option in ("--loss", "--grad-norm", "--step"):
         add(option, metavar="COLUMN", help="where the usual names won't do")
+    add("--rl", action=argparse.BooleanOptionalAction, help="the run is reinforcement learning")
     add("--json", action="store_true", help="print the incidents and suspects for a program")
     add("--html", type=Path, metavar="FILE", help="also write one page, with plots")
     add("--plot", action="append", default=[], metavar="COLUMN", help="draw this on that page too")
@@ -34,7 +35,7 @@ def main(arguments: list[str] | None = None) -> None:
         command.error("--plot needs --html.")
     given = find.named(loss=options.loss, grad_norm=options.grad_norm, step=options.step)
     try:
-        runs = _load(options.paths, given)
+        runs = _load(options.paths, given, options.rl)
         if options.html:
             with replacing(options.html) as file:
                 file.write(render.as_page(runs, options.plot).encode())
@@ -49,10 +50,10 @@ def main(arguments: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _load(paths: list[str], given: dict[str, str]) -> dict[str, Run]:
+def _load(paths: list[str], given: dict[str, str], rl: bool | None) -> dict[str, Run]:
     runs = {}
     for path in paths:
-        found = find.read(Path(path), given)
+        found = {name: find.as_rl(x, rl) for name, x in find.read(Path(path), given).items()}
         if not (watched := {name: run for name, run in found.items() if steps_in(run)}):
             columns = sorted({name for run in found.values() for name in run.names()})
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from funclip._recording.history import History  # noqa: F401
@@ -14,11 +15,8 @@ _HOMES = {
     "_loss_scale": "_steps.scaling",
     "_history": "_moved",
     "_observe.table": "_moved",
-    "_observe.recorded": "_run.scan",
     "_observe.history": "_recording.history",
     "_observe.embedding": "_embedding",
-    "_observe.incidents": "_incidents.detector",
-    "_observe.past": "_incidents.past",
 }
 
 
@@ -34,7 +32,23 @@ class Table:
     pass
 
 
+class _Unread:
+    """Any part of the detector that such a History had. Its rows give the incidents again."""
+
+    def __new__(cls, *_: object) -> "_Unread":
+        return super().__new__(cls)
+
+
+class _OfUnread(ModuleType):
+    def __getattr__(self, name: str) -> type:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Unread
+
+
 _Block, _Table = Block, Table
 
+for _released in ("recorded", "incidents", "past"):
+    sys.modules[f"funclip._observe.{_released}"] = _OfUnread(f"funclip._observe.{_released}")
 for _released, _home in _HOMES.items():
     sys.modules[f"funclip.{_released}"] = importlib.import_module(f"funclip.{_home}")

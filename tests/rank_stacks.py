@@ -145,11 +145,15 @@ def a_copy_is_split_over_the_same_groups():
 
 
 def bad_data_on_one_rank_is_told_and_recorded_by_the_first(folder):
-    callback, params = Callback.stabilize(), holding([1.0])
+    told = []
+    callback = Callback.stabilize(on_incident=lambda incident: told.append((step, incident.step)))
+    params = holding([1.0])
     callback._bind(torch.nn.ParameterList(), [torch.optim.SGD(params)], None, folder / mine(*"ab"))
     for step in range(1, 51):
         callback._note_loss(torch.tensor(2.0 + mine(0, 10) * (step > 40)))
         callback._clip(0, step, scaler=None)
+        callback._end_step()
+    assert told == [(41, 41)]
     assert [(x.step, x.kind, x.loss) for x in callback.incidents()] == [(41, "loss_rise", 7)]
     assert len(callback.history()) == 50
     dist.barrier()

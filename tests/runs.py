@@ -11,8 +11,8 @@ def noise(seed=0, steps=STEPS):
     return np.random.default_rng(seed).lognormal(0, 0.3, steps).astype("f")
 
 
-def recorded(norms, leaves=None, **more):
-    history = funclip.History()
+def recorded(norms, leaves=None, rl=None, **more):
+    history = funclip.History(rl=rl)
     more = {name: np.broadcast_to(x, len(norms)) for name, x in more.items()}
     history.record({"grad_norm": norms, **more}, leaves)
     return history

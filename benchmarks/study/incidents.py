@@ -13,23 +13,25 @@ import numpy as np
 from tables import Row, print_table
 
 import funclip
-from study import faults, finetune, lora, tasks
+from study import cartpole, faults, finetune, lora, tasks
 
 SEEDS, REAL_SEEDS = np.arange(8, 16), range(3)  # the rules were chosen on others
 # Their own data, rates or loss scales hurt these, so an alarm there isn't false.
 UNHEALTHY = "Corrupted", "Heavy tails", "explodes", "mislabelled", "Norms grow"
 
 
-def _is_told_in_time(history: funclip.History, start: int, patience: int) -> bool:
+def _is_told_in_time(history: funclip.History, start: int, patience: int, rl: bool) -> bool:
     """By a detector that has seen no later step."""
-    seen, count = funclip.History(), start + patience - 1
+    seen, count = funclip.History(rl=rl), start + patience - 1
     columns = history.columns(), history.leaf_columns()
     seen.record(*({name: x[:count] for name, x in part.items()} for part in columns))
     return any(incident.step >= start for incident in seen.incidents())
 
 
-def _fault_row(name: str, histories: list[funclip.History], start: int, patience: int) -> Row:
-    found = sum(_is_told_in_time(history, start, patience) for history in histories)
+def _fault_row(
+    name: str, histories: list[funclip.History], start: int, patience: int, rl: bool = False
+) -> Row:
+    found = sum(_is_told_in_time(history, start, patience, rl) for history in histories)
     counts = [len(history.incidents()) for history in histories]
     return {
         "Fault": name,
@@ -39,8 +41,8 @@ def _fault_row(name: str, histories: list[funclip.History], start: int, patience
     }
 
 
-def _by_seed(seen: Any) -> list[funclip.History]:
-    history = funclip.History()
+def _by_seed(seen: Any, rl: bool = False) -> list[funclip.History]:
+    history = funclip.History(rl=rl)
     history.record(*seen, run_axis=0)
     return [history.run(seed) for seed in range(len(SEEDS))]
 
@@ -56,7 +58,7 @@ def _small_task(task: tasks.Task) -> list[funclip.History]:
     def run(seed: jax.Array) -> Any:
         return task.run(lambda x: funclip.stabilize(x, track_leaves=True), seed, observe)[2]
 
-    return _by_seed(jax.jit(jax.vmap(run))(SEEDS))
+    return _by_seed(jax.jit(jax.vmap(run))(SEEDS), rl=isinstance(task.problem, tasks.Game))
 
 
 def _healthy_runs() -> Iterator[tuple[str, str, list[funclip.History]]]:
@@ -73,6 +75,7 @@ def _healthy_runs() -> Iterator[tuple[str, str, list[funclip.History]]]:
                 task.name,
                 _small_task(task),
             )
+    yield "PPO on CartPole", "PPO", [cartpole.run(int(seed)) for seed in SEEDS]
     yield "Pretrained models", "LoRA", [lora.run(None, seed) for seed in REAL_SEEDS]
     for tuning in (*finetune.FOR_DESIGN, *finetune.SET_ASIDE):
         if not any(word in tuning.name for word in UNHEALTHY):
@@ -88,6 +91,8 @@ def trial() -> None:
     for bad in lora.FAULTS:
         histories = [lora.run(bad, seed) for seed in REAL_SEEDS]
         rows.append(_fault_row(bad.name, histories, lora.START, bad.patience))
+    histories = [cartpole.run(int(seed), reward_factor=1000) for seed in SEEDS[:3]]
+    rows.append(_fault_row("PPO: rewards in another unit", histories, cartpole.START, 5, rl=True))
     print_table(rows)
 
 
@@ -113,7 +118,7 @@ def alarms() -> None:
 
 def on_logs(folder: Path) -> None:
     """Trainer states named `<id>.json`, and an index.csv with id, label, first_step, last_step."""
-    runs, told = Counter[str](), Counter[str]()
+    runs, told, most = Counter[str](), Counter[str](), Counter[str]()
     with (folder / "index.csv").open(encoding="utf-8") as file:
         labels = list(csv.DictReader(file))
     for run in labels:
@@ -122,7 +127,16 @@ def on_logs(folder: Path) -> None:
             if row["step"] <= float(run["last_step"] or "inf") and row.keys() - {"step"}:
                 seen.record(row)
         runs[run["label"]] += 1
+        whole = funclip.History.load(folder / f"{run['id']}.json")
+        most[run["label"]] = max(most[run["label"]], len(whole.incidents()))
         told[run["label"]] += any(x.step >= int(run["first_step"] or 0) for x in seen.incidents())
     print_table(
-        [{"Runs": label, "With an incident": f"{told[label]} of {n}"} for label, n in runs.items()]
+        [
+            {
+                "Runs": label,
+                "With an incident": f"{told[label]} of {n}",
+                "Most in one": str(most[label]),
+            }
+            for label, n in runs.items()
+        ]
     )

@@ -21,7 +21,7 @@ from funclip.bridge._engine import checkpoint, elementwise
 from funclip.bridge._engine.binding import Binding
 from funclip.bridge._engine.buffers import Buffers, Outcome
 from funclip.bridge._engine.decision import Answer, Inputs, Verdict, total_norm
-from funclip.bridge._engine.errors import blame_own, blame_parts, check_finite, holding_nan
+from funclip.bridge._engine.errors import blame_own, blame_parts, check_finite, not_finite
 from funclip.bridge._engine.fused import Fused, as_grad_scale
 from funclip.bridge._engine.in_backward import InBackward
 from funclip.bridge._engine.options import Options
@@ -234,6 +234,11 @@ class Engine:
         float64 = any_float64(self.parameters()) or self.state.float64  # after model.double()
         return checkpoint.load(saved, self.state._replace(float64=float64), self.binding)
 
+    def bad_weights(self) -> list[str]:
+        """Those that train, and are not finite. This waits for the device."""
+        named = self._named(self.parameters())
+        return not_finite({name: p for name, p in named.items() if p.requires_grad})
+
     def is_sgd(self) -> bool:
         groups = getattr(self.owner, "param_groups", ())
         return bool(groups) and all(group.keys() >= _SGD_SETTINGS for group in groups)
@@ -312,8 +317,7 @@ class Engine:
             detail = blame_parts(binding.part_names, norms.values)
         else:
             detail = blame_own(gradients, binding.policy.order, binding.own_part_names)
-        spoiled = holding_nan(self._named(self.parameters()))
-        return streak_error(state.streak_bound, state.read(), detail, spoiled)
+        return streak_error(state.streak_bound, state.read(), detail, self.bad_weights())
 
     def _has_one_factor(self) -> bool:
         policy = self.binding.policy

@@ -35,5 +35,6 @@ def blame_parts(names: Sequence[str], norms: Tensor) -> str:
     return blame(names, np.array(norms.clamp(min=0).tolist()[: len(names)])).sentence
 
 
-def holding_nan(named: Mapping[str, Tensor]) -> list[str]:
-    return [name for name, p in named.items() if not p.is_meta and plain(p).isnan().any()]
+def not_finite(named: Mapping[str, Tensor]) -> list[str]:
+    """Of this rank's shards."""
+    return [name for name, p in named.items() if not (p.is_meta or plain(p).isfinite().all())]

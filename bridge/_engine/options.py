@@ -1,5 +1,6 @@
 """What a user chose for a `Clipper`, a wrapper or a callback."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -10,6 +11,7 @@ import optax
 from funclip._base.checks import check_size
 from funclip._base.trees import PyTree
 from funclip._files.record import as_folder
+from funclip._incidents.incident import Incident
 from funclip._steps.limits import Limit, Rule
 from funclip._steps.policy import skip_rules
 from funclip._transforms.fixed import clip_by_global_norm
@@ -57,10 +59,15 @@ class Options:
     incidents: bool = False
     track_examples: bool = False
     examples_from: Source = "calls"
+    rl: bool | None = None
+    on_incident: Callable[[Incident], object] | None = None
 
     def __post_init__(self) -> None:
-        if self.track_examples and not self.incidents:
-            raise ValueError("track_examples needs incidents=True.")
+        for name in ("track_examples", "on_incident"):
+            if getattr(self, name) and not self.incidents:
+                raise ValueError(f"{name} needs incidents=True.")
+        if not (self.on_incident is None or callable(self.on_incident)):
+            raise TypeError(f"on_incident must be a function, got {self.on_incident!r}.")
         if not isinstance(self.transformation, optax.GradientTransformation):
             raise TypeError(
                 "transformation must be an optax transformation, such as "

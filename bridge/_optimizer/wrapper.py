@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from funclip._base.order import EUCLIDEAN
 from funclip._base.trees import PyTree
+from funclip._incidents.incident import Incident
 from funclip._observe.log_lines import log_interval
 from funclip._steps.limits import Limit
 from funclip.bridge._compat.torch_amp import (
@@ -94,6 +95,10 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
         incidents: warn when the run is hurt, and keep `incidents()` and `history()`.
         record: a folder to keep those in too, for `History.load` and `funclip report`.
         track_examples: estimate each example's gradient, for `suspects()`. It needs the `model`.
+        rl: the run is reinforcement learning: its loss tells nothing of progress, and rare large
+            steps are the signal.
+        on_incident: is given each `Incident` as it begins, at the end of a `step`. Ranks call it at
+            the same step only if they all give `step` the same loss, or none.
 
     Notes:
         - It shares the inner optimizer's groups, state and attributes. A group can't be added if
@@ -171,9 +176,11 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
         incidents: bool = False,
         record: str | os.PathLike[str] | None = None,
         track_examples: bool = False,
+        rl: bool = False,
+        on_incident: Callable[[Incident], object] | None = None,
     ) -> None:
         if "incidents" not in self._given:
-            incidents = bool(record) or track_examples
+            incidents = bool(record) or track_examples or on_incident is not None
         folder = record_folder(record, may_watch=incidents)
         if track_examples and model is None:
             raise ValueError("track_examples needs the model. Pass model=model.")
@@ -207,6 +214,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
             reports_norm=self._has_history or is_watched or self._mode is GradientClipping.NORM,
             incidents=incidents,
             track_examples=track_examples,
+            rl=rl,
+            on_incident=on_incident,
         )
         groups = Groups(param_to_pgs, pipeline_group)
         self._engine = Engine(inner, options, groups, model)
@@ -308,6 +317,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
                 vars(self).pop(name, None)
             raise
         self._has_checked_callers |= has_stepped
+        self._watch.tell()
         return result
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -325,7 +335,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
             raise RuntimeError("Scaled gradients were clipped. Call scaler.unscale_ first.")
         else:  # it was judged before any scaler showed itself
             should_step = early.should_step and not self._has_overflowed(scaling)
-        needs_scale = scaling.has_scaler and self._watch.tracker is not None
+        needs_scale = scaling.has_scaler and self._engine.options.incidents
         self._watch.look(scaling, scale_of_backward() if needs_scale else None)
 
         if (overflowed := self._has_overflowed(scaling)) is not None:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from funclip._incidents.detector import Examples
+from funclip._incidents.episode import Examples
 from funclip._incidents.incident import Incident
-from funclip._incidents.past import median
-from funclip._incidents.suspects import NAMED, Lineup, suspects_from_json, worst
+from funclip._incidents.layers import NAMED
+from funclip._incidents.series import median
+from funclip._incidents.suspects import Lineup, suspects_from_json, worst
 from funclip._recording.journal import Journal
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._distributed.mailbox import Mailbox

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from funclip._incidents.detector import Examples
+from funclip._incidents.episode import Examples
+from funclip._incidents.incident import Incident
 from funclip._incidents.reading import Reading
 from funclip._recording.journal import Journal
 from funclip._run.scan import reading
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._engine.decision import Verdict
-from funclip.bridge._engine.engine import Figures
+from funclip.bridge._engine.engine import Engine, Figures
 from funclip.bridge._grads.devices import Vector
 from funclip.bridge._grads.dlpack import record_event
 from funclip.bridge._grads.gradients import plain
@@ -44,7 +45,9 @@ class _Sent(NamedTuple):
     loss: Tensor | float | None
     arrival: torch.Event | None  # if a device is still sending those
     context: Context
+    number: int  # among all that were sent
     examples: Measured | None = None
+    loss_scale: Tensor | None = None
 
 
 class _ModelOrder:
@@ -65,10 +68,15 @@ class _ModelOrder:
 
 
 class Arrivals:
-    def __init__(self, journal: Journal, model: nn.Module | None, tracker: Tracker | None) -> None:
+    def __init__(self, journal: Journal, engine: Engine, tracker: Tracker | None) -> None:
         self._journal = journal
         self._tracker = tracker
-        self._order = _ModelOrder(model)
+        self._order = _ModelOrder(engine.model)
+        self._find_bad_weights = engine.bad_weights
+        self._bad_weights: list[str] | None = None  # while the steps are not finite
+        self._count = 0
+        self._due = 0  # the number up to which `look` reads
+        self._begun = deque[tuple[int, Incident]]()  # each with the number of its step
         self._sent = deque[_Sent]()
         self._is_scaled = False
 
@@ -81,18 +89,23 @@ class Arrivals:
         loss = send(plain(figures.loss)) if isinstance(figures.loss, Tensor) else figures.loss
         norms = send(figures.norms)
         arrival = None if is_read else record_event(device)
-        self._sent.append(_Sent(verdict, norms, loss, arrival, context))
+        self._count += 1
+        self._due = self._count if is_read else max(self._due, self._count - _LAG)
+        self._sent.append(_Sent(verdict, norms, loss, arrival, context, self._count))
 
     def look(self, is_scaled: bool, loss_scale: Tensor | None, device: torch.device) -> None:
         """Read what has arrived. If a scaler is in use, the backward pass had its `loss_scale`."""
         self._is_scaled = is_scaled
-        if self._tracker is not None and self._sent and self._sent[-1].examples is None:
+        has_more = self._tracker is not None or loss_scale is not None
+        if has_more and self._sent and self._sent[-1].examples is None:
             last = self._sent.pop()
             is_read = last.arrival is None
-            examples = self._tracker.measure(loss_scale, partial(_send, device, is_read))
+            send = partial(_send, device, is_read)
+            examples = None if self._tracker is None else self._tracker.measure(loss_scale, send)
+            scale = None if loss_scale is None else send(loss_scale)
             arrival = None if is_read else record_event(device)
-            self._sent.append(last._replace(examples=examples, arrival=arrival))
-        while self._sent and (len(self._sent) > _LAG or self._sent[-1].arrival is None):
+            self._sent.append(last._replace(examples=examples, loss_scale=scale, arrival=arrival))
+        while self._sent and self._sent[0].number <= self._due:
             self._read(self._sent.popleft())
 
     def wait(self) -> None:
@@ -101,6 +114,13 @@ class Arrivals:
             self._read(self._sent.popleft())
         if self._tracker is not None:
             self._tracker.read_posts(self._journal, self._journal.detector.last_step or 0)
+
+    def take_begun(self, is_end: bool) -> list[Incident]:
+        """New incidents. A rank that has waited for one early still gets it with the others."""
+        begun = []
+        while self._begun and (is_end or self._begun[0][0] <= self._due):
+            begun.append(self._begun.popleft()[1])
+        return begun
 
     def _read(self, sent: _Sent) -> None:
         if sent.arrival is not None:
@@ -111,13 +131,22 @@ class Arrivals:
             return
         names, norms = self._order.sort(context.part_names, sent.norms.numpy())
         metrics = _metrics(verdict, sent.loss, context) | {"has_scaler": self._is_scaled}
+        if sent.loss_scale is not None:
+            metrics["loss_scale"] = float(sent.loss_scale)
         now = reading(metrics | {"step": context.step})._replace(
             keeps_buffers=context.keeps_buffers,
             names=names,
             norms=np.maximum(norms, 0),  # a part with no gradient is negative
             frozen=context.frozen,
         )
-        self._journal.add(metrics, now, rank() == 0, self._rank_examples(sent.examples, now))
+        if not now.is_nonfinite:
+            self._bad_weights = None
+        elif self._bad_weights is None or not now.skipped:  # a skipped step changes none
+            self._bad_weights = self._find_bad_weights()
+        now = now._replace(bad_weights=self._bad_weights or ())
+        examples = None if now.bad_weights else self._rank_examples(sent.examples, now)
+        new = self._journal.add(metrics, now, rank() == 0, examples)
+        self._begun += [(sent.number, incident) for incident in new]
 
     def _rank_examples(self, measured: Measured | None, now: Reading) -> Examples:
         if self._tracker is None or measured is None:

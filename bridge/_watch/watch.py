@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from funclip._incidents.incident import RUNNING_STATISTICS
 from funclip._incidents.pinned import PinnedNorms
+from funclip._incidents.words import RUNNING_STATISTICS
 from funclip._recording.journal import Bookmark, Journal
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling
 from funclip.bridge._distributed.collectives import barrier, rank
@@ -45,8 +45,8 @@ class Watch:
         if options.track_examples and engine.model is not None:
             self.tracker = Tracker(engine.model, options.examples_from)
         self._arguments = engine, folder, prefix, group
-        self._journal = Journal(folder, prefix, group)
-        self._arrivals = Arrivals(self._journal, engine.model, self.tracker)
+        self._journal = Journal(folder, prefix, group, bool(options.rl))
+        self._arrivals = Arrivals(self._journal, engine, self.tracker)
         self._hints = _Hints(tells_of_a_skip=options.skipping.is_unasked)
         self._lock = threading.RLock()  # another thread may ask for the history
         weakref.finalize(self, self._journal.write)  # a plain loop doesn't say when it is done
@@ -88,6 +88,19 @@ class Watch:
         with self._lock:
             self._arrivals.look(scaling.has_scaler, loss_scale, self.engine.state.device)
 
+    def tell(self, is_end: bool = False) -> None:
+        """Call `on_incident`. It may save or raise, so the step must be over."""
+        with self._lock:
+            begun = self._arrivals.take_begun(is_end)
+        if (on_incident := self.engine.options.on_incident) is not None:
+            for incident in begun:
+                on_incident(incident)
+
+    def note_reward(self) -> None:
+        """A trainer has stated one."""
+        if self.engine.options.rl is None:
+            self._journal.detector.past.rl = True
+
     def count_so_far(self) -> int:
         """Of the incidents in the steps that have been read."""
         return self._journal.detector.count
@@ -111,6 +124,7 @@ class Watch:
         if self.engine.options.incidents:
             with self.journal() as journal:
                 journal.write()
+            self.tell(is_end=True)
 
     def state_dict(self) -> dict[str, Any]:
         bookmark = self._bookmark()

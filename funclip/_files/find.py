@@ -22,6 +22,13 @@ def named(**columns: str | None) -> dict[str, str]:
     return {meaning: name for meaning, name in columns.items() if name is not None}
 
 
+def as_rl(run: Run, rl: bool | None) -> Run:
+    """If the user says otherwise than the run, its incidents are to be found again."""
+    if rl is None:
+        return run
+    return replace(run, rl=rl, incidents=run.incidents if rl == run.is_rl() else None)
+
+
 def read(path: Path, given: Mapping[str, str]) -> Runs:
     """`given` has the columns that the user has named, by their meanings."""
     if path.is_dir():

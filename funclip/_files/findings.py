@@ -16,7 +16,7 @@ def as_json(run: Run, **more: object) -> str:
     ]
     incidents = None if run.incidents is None else [x.to_json() for x in run.incidents]
     found = {"incidents": incidents, "suspects": list(map(vars, run.suspects))}
-    return json.dumps(found | {"given_up": given_up, "chosen": run.chosen} | more)
+    return json.dumps(found | {"given_up": given_up, "chosen": run.chosen, "rl": run.rl} | more)
 
 
 def with_findings(run: Run, text: str | bytes) -> Run:
@@ -33,4 +33,5 @@ def with_findings(run: Run, text: str | bytes) -> Run:
         suspects=suspects_from_json(saved["suspects"]),
         given_up=given_up,
         chosen=dict(saved.get("chosen", {})),
+        rl=saved.get("rl"),
     )

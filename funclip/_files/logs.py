@@ -141,7 +141,7 @@ def _has_a_line_for_each(epochs: Column, leading: np.ndarray) -> bool:
     """Mostly: after a resume they go back, or one comes twice."""
     values = epochs.values[np.isin(epochs.lines, leading)]
     are_whole = len(values) == len(leading) and bool((values == np.round(values)).all())
-    return are_whole and 2 * np.count_nonzero(np.diff(values) > 0) >= len(values)
+    return are_whole and 2 * int(np.count_nonzero(np.diff(values) > 0)) >= len(values)
 
 
 def _merged(log: Log, lines: np.ndarray, steps: np.ndarray, chosen: dict[str, str]) -> Run:

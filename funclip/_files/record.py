@@ -119,7 +119,7 @@ class Record:
         self._steps.write(Cells(names, run.steps.view[start:], values, recorded))
         self._next_row = len(run)
 
-        if (found := (run.incidents, run.suspects)) != self._findings:
+        if (found := (run.incidents, run.suspects, run.rl)) != self._findings:
             with replacing(self.folder / FINDINGS) as file:
                 file.write(findings.as_json(run, group=self._group).encode())
             self._findings = found

@@ -1,6 +1,5 @@
 """What users are told."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
@@ -10,10 +9,6 @@ from funclip._incidents.suspects import Spread, Suspect, suspects_from_json
 # From the mildest to the worst. An incident has the worst kind that any of its steps had.
 Kind = Literal["drift", "spike", "throttled", "loss_rise", "nonfinite", "stalled"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-RUNNING_STATISTICS = (
-    "Running statistics, as in BatchNorm, may still be spoiled: in torch pass model=, and for "
-    'flax\'s batch_stats see "Running statistics" in the manual.'
-)
 
 
 @dataclass(frozen=True)
@@ -33,20 +28,25 @@ class Incident:
         peak_step: where it was worst.
         loss: the peak of the loss, or None if that isn't known.
         usual_loss: the median of the losses before it, or None.
-        recovered: whether the run has come back to where it was.
-        advice: the next thing to try, if the evidence points to one.
+        recovered: whether the harm has stopped.
+        advice: what to do, if the evidence decides that.
         examples: under `track_examples`, up to five with the largest gradients, worst first.
         spread: whether the norm came from a "few" examples or from "all", where that shows.
+        best_loss: the lowest that the usual loss had been, or None.
+        loss_after: the level that the loss came back to, or None.
+        repeats: how often the harm came again, after it had stopped.
+        skipped_for_loss: how many of its steps were.
+        rate_growth: the learning rate over the usual one, if it had tripled; and else 1.
+        update_growth: the same for `update_ratio`.
+        action: the part of the account on what was done to its worst step.
+        where: the part on the layers.
 
     Notes:
-        - It is logged again if it gets far worse, or has lasted four times as long. Throttles and
-          layers without a gradient are told once. Incidents that keep coming are joined into one.
+        - It is logged again if its kind or its advice changes, or it has lasted four times as long.
         - For a spike or a rise, `layers` are those that grew most. For a NaN they are those that
           have one, last first, since a NaN spreads backwards. JAX sorts a dict's keys, so there
           only numbered layers have an order. With `param_to_pgs`, layers are named only under
-          `track_leaves=True`.
-        - Without a loss, a run whose first norms are below 0.003 is taken for a policy's. Under a
-          loss scaler, and in a trainer's log, a non-finite norm counts only as a stall.
+          `track_leaves=True`. Of layers without a gradient, all are listed.
     """
 
     step: int
@@ -65,12 +65,23 @@ class Incident:
     advice: str = ""
     examples: tuple[Suspect, ...] = ()
     spread: Spread | None = None
+    best_loss: float | None = None
+    loss_after: float | None = None
+    repeats: int = 0
+    skipped_for_loss: int = 0
+    rate_growth: float = 1.0
+    update_growth: float = 1.0
+    action: str = ""
+    where: str = ""
 
     def __str__(self) -> str:
         where = f"step {self.step}" + (f", for {self.length} steps" if self.length > 1 else "")
         where += "" if self.run is None else f", in run {self.run}"
         where += f", of {self.prefix.removesuffix('/')!r}" if self.prefix else ""
-        sentences = self.account, "The run recovered." if self.recovered else "", self.advice
+        ending = "It passed." if self.recovered else ""
+        if self.loss_after is not None:
+            ending = f"The loss came back to {self.loss_after:.3g}."
+        sentences = self.account, ending, self.advice
         return f"funclip: {self.kind} at {where}: {' '.join(filter(None, sentences))}"
 
     def to_json(self) -> dict[str, Any]:
@@ -83,10 +94,3 @@ class Incident:
         if self.kind not in KINDS:
             raise TypeError(f"kind is {self.kind!r}")
         return check_fields(self, kind=str, layers=list, examples=tuple, spread=str | None)
-
-
-def compared(name: str, value: float, usual: float, at: int | None = None) -> str:
-    """As in "the loss was 7.4 at step 303, and is usually 2.6."."""
-    when = "" if at is None else f" at step {at}"
-    ending = "." if math.isnan(usual) else f", and is usually {usual:.3g}."
-    return f"the {name} was {value:.3g}{when}{ending}"

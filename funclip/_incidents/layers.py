@@ -8,14 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from funclip._incidents.past import LEAST, WINDOW
 from funclip._incidents.reading import Reading
+from funclip._incidents.series import WINDOW
+from funclip._incidents.streaks import LONG
 
-_NAMED = 5
-_LAYER_SPIKE = 100  # times what nine in ten of its recent norms stayed under
-_IDLE_STEPS = 50
-_CROWDED_OUT = 1e-4  # of the whole norm
-_UNDER_EPSILON = 1e-6  # a layer of this norm has values near Adam's 1e-8, or below
+NAMED = 5
 
 
 class Blame(NamedTuple):
@@ -40,34 +37,26 @@ class LayerPast:
             self._recent.clear()
         # With no gradient at all, no layer stands out.
         self._last_active[(now.norms != 0) | (now.grad_norm == 0)] = now.step
-        if is_ordinary and 0 < now.grad_norm < np.inf:
+        if is_ordinary and 0 < (now.grad_norm or 0) < np.inf:
             self._recent.append(now.norms)
 
-    def has_spike(self, now: Reading, must_be_alone: bool) -> bool:
-        """A small layer can grow large without showing in the total."""
-        if not self._knows(now.names) or len(self._recent) < LEAST or now.has_bad_norm:
-            return False
-        is_leading = (now.norms > now.grad_norm / 10) & (now.norms / 10 > self._recent[-1])
-        if not is_leading.any():
-            return False
-        past = np.sort(self._recent, axis=0)
-        high, has_past = past[9 * len(past) // 10], past[0] > 0  # one that has just woken has none
-        others = has_past & ~is_leading
-        is_alone = others.any() and (now.norms / 2 <= high)[others].all()
-        has_leapt = is_leading & has_past & (now.norms / _LAYER_SPIKE > high)
-        return bool(has_leapt.any() and (is_alone or not must_be_alone))
+    def has_gradient(self, name: str, now: Reading) -> bool:
+        return name in now.names and now.norms[now.names.index(name)] > 0
 
     def idle(self, now: Reading) -> dict[str, int]:
         """The layers that should have a gradient and have long had none, and since which step."""
         if not self._knows(now.names):
             return {}
-        indices = np.flatnonzero(now.step - self._last_active >= _IDLE_STEPS).tolist()
+        indices = np.flatnonzero(now.step - self._last_active >= LONG).tolist()
         since = {now.names[i]: int(self._last_active[i]) + 1 for i in indices}
         return {name: step for name, step in since.items() if name not in now.frozen}
 
     def blame(self, now: Reading) -> Blame:
-        has_past = self._knows(now.names) and self._recent
-        return blame(now.names, now.norms, np.median(self._recent, axis=0) if has_past else None)
+        usual = np.median(self._recent, axis=0) if self.has_past(now) else None
+        return blame(now.names, now.norms, usual)
+
+    def has_past(self, now: Reading) -> bool:
+        return self._knows(now.names) and bool(self._recent)
 
     def _knows(self, names: Sequence[str]) -> bool:
         return len(names) > 0 and (names is self._names or names == self._names)
@@ -91,7 +80,7 @@ def blame(names: Sequence[str], norms: np.ndarray, usual: np.ndarray | None = No
     order = ranked(names, scores)
     layers = [names[i] for i in order[: bad or None]]
     if bad and bad == np.count_nonzero(norms) > 1:
-        sentence = "All layers have it: check the batch and the loss."
+        sentence = "All layers have it."
     elif bad:
         sentence = f"Not finite: {listing(layers)}."
     elif usual is None:
@@ -100,15 +89,7 @@ def blame(names: Sequence[str], norms: np.ndarray, usual: np.ndarray | None = No
         sentence = f"Grew most: {', '.join(f'{names[i]!r} ({times(scores[i])})' for i in shown)}."
     else:
         return NO_BLAME
-    return Blame(layers[:_NAMED], sentence)
-
-
-def crowds_out_the_rest(now: Reading) -> bool:
-    """Whether a few layers hold the norm, so that clipping leaves the others next to nothing."""
-    if not (now.clip_scale < _CROWDED_OUT and (active := now.norms[now.norms > 0]).size > 1):
-        return False
-    typical = np.sort(active)[(active.size - 1) // 2]
-    return typical < _CROWDED_OUT * now.grad_norm and typical * now.clip_scale < _UNDER_EPSILON
+    return Blame(layers[:NAMED], sentence)
 
 
 def grown(norms: np.ndarray, usual: np.ndarray) -> np.ndarray:

@@ -11,30 +11,33 @@ class Reading(NamedTuple):
     """It may be a trainer's log line, and then stands for all the steps since the one before."""
 
     step: int
-    grad_norm: float
+    grad_norm: float | None = None  # some logs have only the loss
     loss: float | None = None
-    has_norm: bool = True  # some logs have only the loss
+    update_ratio: float | None = None
+    learning_rate: float = math.nan
+    reward: float = math.nan
     clip_scale: float = math.nan
+    clip_threshold: float = math.nan
+    step_scale: float = 1.0  # how far clipping shortened the optimizer's step
+    loss_scale: float = math.nan
     skipped: bool = False
     skipped_for_loss: bool = False
     may_overflow: bool = False  # as a loss scaler does now and then, by design
-    step_scale: float = 1.0  # how far clipping shortened the optimizer's step
-    update_ratio: float = math.nan
-    learning_rate: float = math.nan
     keeps_buffers: bool = False  # whether the model's running statistics are kept finite
     names: Sequence[str] = ()
     norms: np.ndarray = np.zeros(0)  # of those layers
     frozen: Container[str] = ()  # the layers that should have no gradient
-
-    @property
-    def log_norm(self) -> float:
-        """NaN unless the norm is positive and finite."""
-        return math.log(self.grad_norm) if 0 < self.grad_norm < math.inf else math.nan
+    bad_weights: Sequence[str] = ()  # those that are known not to be finite
 
     @property
     def has_bad_norm(self) -> bool:
-        return self.has_norm and not math.isfinite(self.grad_norm)
+        return self.grad_norm is not None and not math.isfinite(self.grad_norm)
 
     @property
     def has_bad_loss(self) -> bool:
         return self.loss is not None and not math.isfinite(self.loss)
+
+    @property
+    def is_nonfinite(self) -> bool:
+        """Other than by a loss scaler's design."""
+        return self.has_bad_loss or (self.has_bad_norm and not self.may_overflow)

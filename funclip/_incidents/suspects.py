@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from funclip._base.checks import check_fields
-from funclip._incidents.past import LEAST, WINDOW, median
+from funclip._incidents.layers import NAMED
+from funclip._incidents.series import FEW, WINDOW, median
 
-KEPT, NAMED = 100, 5
+KEPT = 100
 _ALL_ARE_LARGE, _STANDS_OUT, _ENOUGH_TO_TELL = 2.0, 5.0, 4
 
 Spread = Literal["few", "all"]
@@ -111,7 +112,7 @@ class Ranking:
         earlier = list(self._medians)
         if math.isfinite(typical):
             self._medians.append(typical)
-        usual = median(earlier if len(earlier) >= LEAST else list(self._medians))
+        usual = median(earlier if len(earlier) >= FEW else list(self._medians))
         ratios = every / (1 if math.isnan(usual) else usual)
         if len(every) > 1 and np.isinf(every).all():  # then it is the weights, not the data
             return Lineup([], math.inf, len(every))

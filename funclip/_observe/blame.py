@@ -116,7 +116,7 @@ def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyT
     """Raise a RuntimeError if a `guard` skipped this many steps in a row.
 
     It waits for the device, so call it outside `jit`, and as seldom as you log. Given `params`, the
-    error names any weights that are NaN, and with `track_leaves=True` the gradients to blame.
+    error names the weights that aren't finite, and with `track_leaves=True` the gradients to blame.
     """
     check_size("max_consecutive_skips", max_consecutive_skips, 1)
     guards = states_of(AnyGuardState, opt_state).values()
@@ -131,7 +131,9 @@ def check_skips(opt_state: PyTree, max_consecutive_skips: int = 100, params: PyT
                 norms = leaf_norms(state, params)
                 detail = blame(list(norms), np.array([x.max() for x in norms.values()])).sentence
             pairs = zip(weights.names, weights.values, strict=True)
-            raise streak_error(streak, guard, detail, [k for k, x in pairs if jnp.isnan(x).any()])
+            raise streak_error(
+                streak, guard, detail, [k for k, x in pairs if not jnp.isfinite(x).all()]
+            )
 
 
 def streak_error(streak: int, state: Any, detail: str, nan_weights: list[str]) -> RuntimeError:
@@ -144,7 +146,7 @@ def streak_error(streak: int, state: Any, detail: str, nan_weights: list[str]) -
             f"max_consecutive_skips. {detail}"
         )
     if nan_weights:
-        detail += f" Weights that hold a NaN: {listing(nan_weights)}."
+        detail += f" Weights that are not finite: {listing(nan_weights)}."
     return RuntimeError(
         f"The last {streak} steps were all skipped, so training has stopped moving. The last "
         f"gradient norm was {norm:.4g}{loss}. {detail}"

@@ -141,7 +141,7 @@ class Feed:
     def _resume(self, earlier: Run | None, step: int, has_runs: bool) -> None:
         is_alike = earlier and bool(len(earlier.runs.view)) == has_runs
         if earlier and is_alike and earlier.steps.view[0] < step:
-            self._take(replace(earlier, incidents=None))
+            self._take(replace(earlier, incidents=None, rl=self.run.rl))
             if earlier.steps.view.max() >= step:
                 self._go_back_to(step)
 

@@ -37,6 +37,8 @@ class History:
         record: a folder to keep the run in as it goes, for `load` and `funclip report`. One that
             is there is set aside, unless the first `step` that you record is later than its first:
             then this is a resume, and carries it on.
+        rl: the run is reinforcement learning: its loss tells nothing of progress, and rare large
+            steps are the signal. By default it is if it has a column "reward".
 
     Notes:
         - It leaves the values of at most 256 calls of `record` on the device. With a folder, it
@@ -53,8 +55,10 @@ class History:
         {'step': array([1, 2, 3]), 'grad_norm': array([5., 3., 4.], dtype=float32)}
     """
 
-    def __init__(self, record: str | os.PathLike[str] | None = None) -> None:
-        self._feed = Feed(Run(), folder := as_folder(record))
+    def __init__(
+        self, record: str | os.PathLike[str] | None = None, *, rl: bool | None = None
+    ) -> None:
+        self._feed = Feed(Run(rl=rl), folder := as_folder(record))
         if folder is not None:
             weakref.finalize(self, self._feed.settle)  # a plain loop doesn't say when it is done
 
@@ -161,12 +165,13 @@ class History:
         loss: str | None = None,
         grad_norm: str | None = None,
         step: str | None = None,
+        rl: bool | None = None,
     ) -> "History":
         """Read a record, what `save` wrote, or another tool's log; or a folder that has one.
 
-        A log is CSV, JSON lines, TensorBoard's event files or a `trainer_state.json`. The other
-        arguments each name a column, where the usual names won't do. Whatever can't be read is a
-        `ValueError` that says why.
+        A log is CSV, JSON lines, TensorBoard's event files or a `trainer_state.json`. `loss`,
+        `grad_norm` and `step` each name a column, where the usual names won't do, and `rl` is as
+        for a new History. Whatever can't be read is a `ValueError` that says why.
         """
         runs = find.read(Path(path), find.named(loss=loss, grad_norm=grad_norm, step=step))
         if len(runs) > 1:
@@ -174,7 +179,7 @@ class History:
                 f"{os.fspath(path)!r} has several runs: {list(runs)}. Give the path of one, or for "
                 'an export name its column in full, as in loss="run - train/loss".'
             )
-        return cls._of(*runs.values())
+        return cls._of(find.as_rl(next(iter(runs.values())), rl))
 
     def __len__(self) -> int:
         return len(self._feed.settle())

@@ -10,7 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from funclip._files.record import Record, read_if_sound
-from funclip._incidents.detector import KEPT, Detector, Examples
+from funclip._incidents import saved as saving
+from funclip._incidents.detector import KEPT, Detector
+from funclip._incidents.episode import Examples
+from funclip._incidents.incident import Incident
 from funclip._incidents.reading import Reading
 from funclip._incidents.suspects import Ranking, Suspect, suspects_from_json
 from funclip._run.run import Run
@@ -36,20 +39,24 @@ class Journal:
 
     _last: tuple[int, float] | None  # a step, and its norm
 
-    def __init__(self, folder: Path | None, prefix: str = "", group: str = "") -> None:
+    def __init__(
+        self, folder: Path | None, prefix: str = "", group: str = "", rl: bool = False
+    ) -> None:
         self._record = None if folder is None else Record(folder, self.write, group)
-        self.detector = Detector(prefix=prefix)
+        self.detector = Detector(prefix=prefix, rl=rl)
         self._unwritten = 0  # steps, or other news
         self._begin(Run(), None)
 
     def add(
         self, metrics: Mapping[str, float], now: Reading, is_leader: bool, examples: Examples = None
-    ) -> None:
-        """`now` is the reading of those `metrics`. Only the leading rank warns and writes."""
-        count = self.detector.count
-        self.detector.read(now, is_leader, examples)
-        is_onset = self.detector.count > count
-        self._last = now.step, now.grad_norm
+    ) -> list[Incident]:
+        """The incidents that begin with `now`, the reading of those `metrics`.
+
+        Only the leading rank warns and writes.
+        """
+        new = self.detector.read(now, is_leader, examples)
+        is_onset = bool(new)
+        self._last = now.step, metrics["grad_norm"]
         row = self._run.append(np.array([now.step]))
         with np.errstate(over="ignore"):
             self._run.metrics.add(list(metrics), row, np.array([list(metrics.values())], "f").T)
@@ -58,6 +65,7 @@ class Journal:
         self._unwritten += is_leader
         if self._unwritten >= _WRITTEN_EVERY or is_onset or not self._has_written:
             self.write()
+        return new
 
     def add_suspects(self, suspects: list[Suspect], is_leader: bool) -> None:
         """Those of other ranks."""
@@ -88,13 +96,13 @@ class Journal:
         folder = self._record and str(self._record.folder)
         suspects = list(map(vars, self.ranking.suspects))
         place = {"step": step, "grad_norm": norm, "folder": folder}
-        return json.dumps(place | self.detector.to_json() | {"suspects": suspects})
+        return json.dumps(place | saving.to_json(self.detector) | {"suspects": suspects})
 
     def parse(self, text: object) -> Bookmark:
-        detector = Detector(prefix=self.detector.prefix)
+        detector = self._new_detector()
         try:
             saved = json.loads(text)  # type: ignore[arg-type]
-            detector.load_json(saved)
+            saving.load_json(detector, saved)
             folder = saved["folder"] and str(saved["folder"])
             place = int(saved["step"]), float(saved["grad_norm"]), folder
             return Bookmark(detector, *place, suspects_from_json(saved["suspects"]))
@@ -105,8 +113,11 @@ class Journal:
         """None starts anew. The folder stays as it is until the run takes a step."""
         self.write()
         run = self._before(bookmark) if bookmark else Run()
-        self.detector = bookmark.detector if bookmark else Detector(prefix=self.detector.prefix)
+        self.detector = bookmark.detector if bookmark else self._new_detector()
         self._begin(run, bookmark)
+
+    def _new_detector(self) -> Detector:
+        return Detector(prefix=self.detector.prefix, rl=self.detector.past.rl)
 
     def _begin(self, run: Run, bookmark: Bookmark | None) -> None:
         self._run = run
@@ -118,6 +129,7 @@ class Journal:
 
     def _found(self) -> Run:
         self._run.incidents = self.detector.incidents()
+        self._run.rl = self.detector.past.rl or None
         self._run.suspects = self.ranking.suspects
         return self._run
 

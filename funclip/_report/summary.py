@@ -42,6 +42,9 @@ def account(run: Run, found: list[Steps]) -> Iterator[str]:
         yield f"Columns: {', '.join(f'{names[x]!r} for the {_WATCHED[x]}' for x in taken)}."
     if is_log and not run.chosen["step"]:
         yield "It has no steps, so its lines count as those."
+    if run.is_rl():
+        reason = "" if run.rl else f", since it has a {run.reward()!r}"
+        yield f"It is watched as reinforcement learning{reason}: only its norm is judged."
     for name, unseen in _UNSEEN.items():
         if not any(steps.columns.get(name, np.ma.array([])).count() for steps in found):
             yield f"It has no {_WATCHED[name]}, so {unseen}."

@@ -23,6 +23,7 @@ _USUAL = {
         f"{_TRAIN}(total_|global_)?(grad|grads|gradient|g)_?norm(_step)?|grad_2_0_norm_total",
     ],
     "learning_rate": ["learning_rate", f"{_TRAIN}(lr|learning_rate)", "lr_.*"],
+    "reward": [f"{_TRAIN}reward", "rollout_ep_rew_mean|objective_rlhf_reward|critic_rewards_mean"],
 }
 # Failing those, in a file.
 _LIKELY = {

@@ -6,7 +6,7 @@ import numpy as np
 
 from funclip._incidents.incident import Incident
 from funclip._incidents.suspects import Suspect
-from funclip._run.names import prefixes, sure_match
+from funclip._run.names import matches, prefixes, sure_match
 from funclip._run.table import Growing, Table
 
 
@@ -36,6 +36,7 @@ class Run:
     given_up: list[GivenUp] = field(default_factory=list)
     chosen: dict[str, str] = field(default_factory=dict)  # the column for "loss", and so on
     source: list[str] = field(default_factory=list)  # sentences on how it was read
+    rl: bool | None = None  # if the user has said
 
     def __len__(self) -> int:
         return len(self.steps.view)
@@ -57,6 +58,13 @@ class Run:
                 names[meaning] = column
         return names | {meaning: x for meaning, x in self.chosen.items() if meaning != "step"}
 
+    def reward(self) -> str | None:
+        """The column that states one."""
+        return next(iter(matches("reward", self.metrics.names)), None)
+
+    def is_rl(self) -> bool:
+        return self.reward() is not None if self.rl is None else self.rl
+
     def column(self, name: str, start: int = 0) -> np.ma.MaskedArray:
         cells = self.metrics.read(start, len(self), only=name)
         return np.ma.masked_array(cells.values[0], ~cells.recorded[0])
@@ -77,6 +85,7 @@ class Run:
             self.incidents and [x for x in self.incidents if has_any(x.step, x.length)],
             [x for x in self.suspects if has_any(x.step, 1)],
             chosen=self.chosen,
+            rl=self.rl,
         )
 
     def cut(self, step: int, incidents: list[Incident]) -> "Run":
@@ -102,7 +111,7 @@ def side_by_side(parts: dict[str, Run]) -> Run:
     """The runs of several optimizers, by their prefixes, as one."""
     if list(parts) == [""]:
         return parts[""]
-    joined = Run(incidents=[])
+    joined = Run(incidents=[], rl=any(part.rl for part in parts.values()) or None)
     joined.append(np.unique(np.concatenate([part.steps.view for part in parts.values()])))
     for prefix, part in parts.items():
         rows = joined.steps.view.searchsorted(part.steps.view)

@@ -23,26 +23,30 @@ def reading(metrics: Mapping[str, Any], stride: int = 1) -> Reading:
     # A trainer's log line stands for all the steps since the one before, and shows no scaler.
     is_plain_log = "clip_scale" not in metrics and bool(metrics.keys() & {"epoch", "learning_rate"})
     is_log_line = is_plain_log or "recent_skips" in metrics
-    norm, scale = metrics.get("grad_norm", math.nan), metrics.get("clip_scale", math.nan)
+    norm = metrics.get("grad_norm")
+    scale = metrics.get("clip_scale", math.nan)
     skipped = metrics.get("skipped") == 1
     if "recent_skips" in metrics:
         skipped = metrics["recent_skips"] >= max(1, stride)
-    if (peak := metrics.get("grad_norm_max", math.nan)) >= 0 and not peak <= norm:
-        norm, scale = peak, math.nan
+    if (peak := metrics.get("grad_norm_max", math.nan)) >= 0 and not peak <= (norm or 0):
+        norm = peak
+        scale = math.nan
+    loss_scale = metrics.get("loss_scale", math.nan)
+    has_scaler = metrics.get("has_scaler", is_log_line or loss_scale > 1)
     return Reading(
         metrics["step"],
         norm,
         metrics.get("loss"),
-        has_norm="grad_norm" in metrics,
+        update_ratio=metrics.get("update_ratio"),
+        learning_rate=metrics.get("learning_rate", math.nan),
+        reward=metrics.get("reward", math.nan),
         clip_scale=scale,
+        clip_threshold=metrics.get("clip_threshold", math.nan),
+        step_scale=metrics.get("step_scale", 1),
+        loss_scale=loss_scale,
         skipped=skipped,
         skipped_for_loss=metrics.get("skipped_loss") == 1,
-        may_overflow=bool(
-            metrics.get("has_scaler", is_log_line or metrics.get("loss_scale", 1) > 1)
-        ),
-        step_scale=metrics.get("step_scale", 1),
-        update_ratio=metrics.get("update_ratio", math.nan),
-        learning_rate=metrics.get("learning_rate", math.nan),
+        may_overflow=bool(has_scaler) and not loss_scale < 1,
     )
 
 
@@ -51,16 +55,20 @@ class Scan:
 
     def __init__(self, run: Run) -> None:
         self._known = run.incidents or []
-        self._rows = 0 if run.incidents is None else len(run)  # that have been read
+        self._first_row = 0 if run.incidents is None else len(run)
+        self._rows = self._first_row  # that have been read
         self._detectors: dict[tuple[int | None, str], Detector] = {}
 
     def read(self, run: Run, unwarned: Unwarned | None = None) -> list[Incident]:
         """All so far. It warns of the `unwarned` rows, if those are given, and moves them on."""
+        if any(x.past.rl != run.is_rl() for x in self._detectors.values()):  # a reward has come
+            self._rows = self._first_row
+            self._detectors = {}
         leaves = run.leaves.read(self._rows)
         for steps in steps_in(run, start=self._rows):
             key = steps.run, steps.prefix
             if key not in self._detectors:
-                self._detectors[key] = Detector(*key, kept=None)
+                self._detectors[key] = Detector(*key, run.is_rl(), kept=None)
             detector = self._detectors[key]
             for row, now in _readings(steps, leaves, detector.last_step):
                 is_new = unwarned is not None and row >= unwarned[key]

@@ -59,6 +59,7 @@ def steps_in(whole: Run, only: str | None = None, start: int = 0) -> list[Steps]
     for prefix in clippers if only is None else [only]:
         optional = {name: first_of(prefix + name) for name in READ}
         optional |= {name: first_of(prefix + name, name) for name in ("learning_rate", "epoch")}
+        optional["reward"] = first_of(*filter(None, [whole.reward()]))
         columns = {name: x for name, x in optional.items() if x is not None}
         # One loss for several clippers would otherwise give each of them the same incident.
         shared = ["loss"] if prefix == clippers[0] else []

@@ -50,11 +50,12 @@ class Table:
             self.declare(names)
 
     def add_cells(self, cells: Cells) -> None:
-        self.declare(list(compress(cells.names, cells.recorded.any(1))))
-        is_full = cells.recorded.all(1)
+        has_any = np.asarray(cells.recorded.any(1))
+        self.declare(list(compress(cells.names, has_any)))
+        is_full = np.asarray(cells.recorded.all(1))
         full = list(compress(cells.names, is_full))
         self.add(full, cells.rows, cells.values[is_full])
-        for i in np.flatnonzero(~is_full & cells.recorded.any(1)).tolist():
+        for i in np.flatnonzero(~is_full & has_any).tolist():
             held = cells.recorded[i]
             self.add([cells.names[i]], cells.rows[held], cells.values[i, held][None])
 

@@ -241,9 +241,10 @@ def test_json_is_strict_and_has_the_incidents(tmp_path, capsys):
 def test_a_stall_that_is_over_is_told_as_over():
     history = funclip.History()
     history.record({"grad_norm": np.repeat([1, np.nan], [50, 30]), "skipped": np.arange(80) >= 50})
-    assert "training has stopped" in str(*history.incidents())
+    assert str(*history.incidents()).endswith("each step was skipped or lost.")
     history.record({"grad_norm": np.ones(50), "skipped": np.zeros(50)})
-    assert "training stood still" in str(*history.incidents())
+    assert "from step 51 to 80 training stood still" in str(*history.incidents())
+    assert str(*history.incidents()).endswith("It passed.")
 
 
 def test_the_command_shows_the_rate_and_says_if_the_run_never_came_back(tmp_path, capsys):

@@ -372,7 +372,7 @@ def test_what_happens_between_log_lines_leaves_a_trace(tmp_path, caplog, trainer
     spike, nan = callback.incidents()
     assert (spike.step, spike.layers[0], nan.step) == (17, "net.0.2.bias", 23)
     warned = [x.message for x in caplog.records if x.name == "funclip"]
-    assert warned == [str(replace(x, recovered=False)) for x in (spike, nan)]
+    assert warned == [str(replace(x, recovered=False, loss_after=None)) for x in (spike, nan)]
     assert [x["incidents"] for x in logs] == [0, 1, 2]
     assert logs[1].get("incident") == ("spike at step 17" if trainer == "huggingface" else None)
     ours = {"grad_norm", "grad_norm_max", "clip_threshold", "recent_clip_rate", "recent_skips"}
@@ -415,7 +415,7 @@ def test_the_report_is_of_the_latest_run_in_the_trainer_s_folder(tmp_path, capsy
         return "funclip-record'" in capsys.readouterr().out
 
     *_, trainer, _ = hugging_face(tmp_path, "stabilize")
-    trainer.save_state()
+    trainer.state.save_to_json(tmp_path / "trainer_state.json")
     assert is_of_the_record()
     _, logs, *_ = hugging_face(tmp_path, max_grad_norm=0.01)
     assert not is_of_the_record()
@@ -444,6 +444,32 @@ def test_the_report_is_of_the_latest_run_whatever_its_optimizers(tmp_path):
 def test_a_callback_may_write_no_record(tmp_path, options):
     hugging_face(tmp_path, "stabilize", options)
     assert not list(tmp_path.glob("**/*.rows"))
+
+
+def test_a_reward_that_lightning_logs_sets_rl_and_on_incident_is_called(tmp_path):
+    class Agent(need("lightning.pytorch").LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch):
+            self.log("train/reward", 1.0)
+            step = self.global_step + 1
+            return self.weight * (math.nan if step == 50 else 1) + step**2
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    seen = []
+    callbacks = clipping("lightning", "stabilize", {"on_incident": seen.append})
+    need("lightning.pytorch").Trainer(
+        accelerator="cpu",
+        callbacks=callbacks,
+        default_root_dir=tmp_path,
+        logger=False,
+        max_epochs=1,
+    ).fit(Agent(), torch.utils.data.DataLoader(range(60)))
+    assert [(x.step, x.kind) for x in seen] == [(50, "nonfinite")]
 
 
 def test_a_second_fit_carries_the_record_on(tmp_path):

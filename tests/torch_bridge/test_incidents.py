@@ -105,12 +105,12 @@ def test_a_run_that_only_skips_is_heard_of(caplog):
 
 
 def test_incidents_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(Detector.__init__, "__defaults__", (None, "", 2))
+    monkeypatch.setattr(Detector.__init__, "__defaults__", (None, "", False, 2))
     optimizer = bridge.stabilize(torch.optim.SGD(params := holding([1.0])))
-    for step in range(1, 41):
-        params[0].grad.fill_(1 if step % 10 else torch.nan)
+    for step in range(1, 901):
+        params[0].grad.fill_(1 if step % 300 else torch.nan)
         optimizer.step()
-    assert [x.step for x in optimizer.incidents()] == [30, 40]
+    assert [x.step for x in optimizer.incidents()] == [600, 900]
 
 
 def regress(model, optimizer, steps, wrong=(), way="value"):
@@ -140,7 +140,7 @@ def test_wrong_labels_are_a_rise_of_the_loss(cpu_route, way):
     (incident,) = optimizer.incidents()
     assert (incident.step, incident.kind) == (60, "loss_rise")
     assert incident.loss == pytest.approx(36, 0.2)
-    assert incident.advice.startswith("Look at the data")
+    assert "skip_loss_above=" in incident.advice
 
 
 def test_steps_that_are_skipped_for_their_loss_say_so():
@@ -158,7 +158,7 @@ def test_a_jump_in_the_rate_is_seen_in_the_optimizer():
     optimizer.param_groups[0]["lr"] *= 100
     regress(model, optimizer, range(60, 70))
     (incident,) = optimizer.incidents()
-    assert str(incident).endswith("Try a lower learning rate.")
+    assert "lower learning rate" in incident.advice
     assert "learning rate had grown 100x" in incident.account
 
 
@@ -178,3 +178,99 @@ def test_a_value_that_is_no_loss_is_refused_before_the_step(value):
     assert params[0].grad == 5
     optimizer.step(lambda: value)  # a closure may return anything
     assert "loss" not in optimizer.history()
+
+
+def test_weights_that_are_not_finite_are_named_and_no_row_is_blamed(cpu_route):
+    def run(dtype):
+        layers = torch.nn.Embedding(9, 4), torch.nn.LayerNorm(4), torch.nn.Linear(4, 1)
+        model = torch.nn.Sequential(*layers).to(dtype)
+        inner = torch.optim.Adam(model.parameters())
+        optimizer = bridge.stabilize(inner, model=model, track_examples=True)
+        for step in range(8):
+            optimizer.zero_grad()
+            loss = model(torch.tensor([0, 1 + step])).float().square().mean()
+            loss.backward()
+            optimizer.step(value=loss)
+        return optimizer
+
+    (incident,) = (optimizer := run(torch.float16)).incidents()
+    assert (incident.step, incident.kind, incident.examples) == (2, "nonfinite", ())
+    assert "These weights are not finite: '0.weight'" in incident.account
+    assert all(x.step == 1 for x in optimizer.suspects())
+    assert "keep them in float32" in incident.advice
+    assert run(torch.float32).incidents() == []
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+def test_a_loss_scale_that_falls_below_one_is_told_of(cpu_route, unscales):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", 8.0)
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters(), fused=True))
+    for step in range(1, 61):
+        optimizer.zero_grad()
+        scaler.scale(loss := model(batch(step)).square().mean()).backward()
+        model[0].bias.grad *= torch.nan if step % 10 == 0 else 1
+        if unscales:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer, value=loss)
+        scaler.update()
+    incident = optimizer.incidents()[0]
+    assert (incident.step, incident.kind) == (50, "nonfinite")
+    assert "The loss scale has fallen to 0.5." in incident.account
+
+
+@pytest.mark.parametrize("incidents", [False, True])
+def test_a_clip_before_unscaling_is_told_of(caplog, incidents):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()), incidents=incidents)
+    for step in range(30):
+        optimizer.zero_grad()
+        scaler.scale(model(batch(step)).square().mean()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+    assert ["were all 1.53e-05." in message for message in caplog.messages] == [True]
+
+
+def test_on_incident_comes_once_after_the_step_and_no_sooner_for_a_rank_that_waits(cpu_route):
+    def calls(waits):
+        model, seen = mlp(), []
+        inner = torch.optim.AdamW(model.parameters(), fused=True)
+
+        def note(incident):
+            seen.append((incident.step, incident.kind, int(inner.state[model[0].bias]["step"])))
+
+        optimizer = bridge.stabilize(inner, on_incident=note)
+        for step in range(1, 41):
+            train(model, optimizer, 1, {1: 1e4} if step in (20, 21) else {})
+            if waits:
+                optimizer.incidents()
+        return seen
+
+    assert (
+        calls(waits=True)
+        == calls(waits=False)
+        == [(20, "spike", 20 if cpu_route.name == "CPU" else 24)]
+    )
+
+
+def test_on_incident_may_raise_and_the_run_may_go_on():
+    def stop(incident):
+        raise InterruptedError(incident.kind)
+
+    model = mlp()
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()), on_incident=stop)
+    with pytest.raises(InterruptedError, match="spike"):
+        train(model, optimizer, 30, {20: 1e4})
+    train(model, optimizer, 10)
+    assert (len(optimizer.history()), len(optimizer.incidents())) == (30, 1)
+    with pytest.raises(ValueError, match="on_incident needs incidents"):
+        bridge.stabilize(torch.optim.AdamW(model.parameters()), on_incident=stop, incidents=False)
+
+
+def test_rl_is_kept_in_the_record(tmp_path):
+    optimizer = bridge.stabilize(torch.optim.Adam(holding([1.0])), rl=True, record=tmp_path)
+    for step in range(60):
+        optimizer.step(value=1 + step**2)
+    assert optimizer.incidents() == funclip.History.load(tmp_path).incidents() == []
+    assert "reinforcement learning" in funclip.History.load(tmp_path)._repr_html_()
+    assert funclip.History.load(tmp_path, rl=False).incidents()[0].kind == "loss_rise"

@@ -90,19 +90,17 @@ def test_a_bad_row_is_named_and_the_weights_are_the_same(cpu_route, caplog, way)
     assert first.ratio > 50 > 3 > second.ratio
     assert (incident.examples[0], incident.spread) == (first, "few")
     assert "Largest example: row 5 of micro-batch 1 of step 20 (" in caplog.messages[0]
-    assert "data" in incident.advice
     (_, labels), _ = optimizer.batches()[first.step][first.micro_batch]
     assert labels[first.row].abs() == 300
 
 
-def test_a_spike_from_all_the_examples_calls_for_a_lower_rate():
+def test_a_spike_from_all_the_examples_says_so():
     model = Regressor()
     optimizer = train(model, tracking(model), range(1, 31))
     model.head.weight.data *= 30  # as after a step that went astray
     (incident,) = train(model, optimizer, [31]).incidents()
     assert incident.spread == "all"
     assert "It came from all the examples." in incident.account
-    assert incident.advice.endswith("a lower learning rate.")
 
 
 def test_a_bad_row_stands_out_where_its_step_does_not():
@@ -427,8 +425,8 @@ def test_suspects_outlast_a_resume_and_reach_the_report_without_the_data(tmp_pat
 
 def test_only_the_last_incidents_keep_their_batches():
     optimizer = tracking(model := Regressor())
-    steps = [20, 40, 60, 400, 600]
-    train(model, optimizer, range(1, 605), {(step, 0): [0] for step in steps}, micro_batches=1)
+    steps = [20, 40, 60, 400, 700]
+    train(model, optimizer, range(1, 705), {(step, 0): [0] for step in steps}, micro_batches=1)
     assert list(optimizer.batches()) == steps[1:]
 
 

@@ -147,6 +147,7 @@ def test_its_own_weights_or_a_refusal(tmp_path, train, setup, way, outcome):
     assert true_norm(runs.moves(ours.moves, theirs.moves)) < 1e-3 * true_norm(theirs.moves)
     if ours.callback is not None:
         assert ours.callback.metrics()["clip_rate"] > 0.5
+        assert ours.callback.history()._feed.run.is_rl() == (setup is runs.grpo)
     if way == "track_examples":
         worst = ours.callback.suspects()[0]
         passes = 1 if setup is runs.with_manual_optimization else 2
