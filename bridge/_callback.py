@@ -31,12 +31,13 @@ from funclip.bridge._engine.options import (
 )
 from funclip.bridge._grads.devices import upload
 from funclip.bridge._grads.gradients import plain
+from funclip.bridge._healing.driver import check_can_go_back
 from funclip.bridge._optimizer.stand_in import OptimizerWrapper, check_wrappable
 from funclip.bridge._watch.accounts import Accounts
 from funclip.bridge._watch.watch import Watch
 
 # Of each clipper and group. The others follow from these, or seldom move.
-_LOGGED = "grad_norm", "clip_threshold", "skip_threshold", "loss_threshold"
+_LOGGED = "grad_norm", "clip_threshold", "skip_threshold", "loss_threshold", "rate_factor"
 
 
 class Callback(Accounts):
@@ -55,6 +56,7 @@ class Callback(Accounts):
         track_examples: bool = False,
         rl: bool | None = None,
         on_incident: Callable[[Incident], object] | None = None,
+        heal: bool = False,
     ) -> None:
         self._folder = None if record is True else record_folder(record, may_watch=incidents)
         self._uses_trainers_folder = record is True and incidents
@@ -71,6 +73,7 @@ class Callback(Accounts):
             examples_from="batches",
             rl=rl,
             on_incident=on_incident,
+            heal=heal,
         )
         self._watches = []
         self._losses: list[Tensor] = []  # of the backward passes that led to this step
@@ -104,7 +107,7 @@ class Callback(Accounts):
         return {
             watch.prefix + name: x
             for watch in self._started()
-            for name, x in watch.engine.metrics().items()
+            for name, x in watch.metrics().items()
         }
 
     @property
@@ -127,7 +130,15 @@ class Callback(Accounts):
 
     def _end_step(self) -> None:
         for watch in self._watches:
-            watch.tell()
+            watch.end_step()
+
+    def _begin_pass(self) -> None:
+        if (healer := self._watches[0].healer) is not None:
+            healer.begin_pass()
+
+    def _end_pass(self) -> None:
+        if self._watches and (healer := self._watches[0].healer) is not None:
+            healer.end_pass()
 
     def _note_logged(self, names: Collection[str]) -> None:
         if matches("reward", names):
@@ -151,6 +162,8 @@ class Callback(Accounts):
             raise ValueError(f"The state is for {len(saved)} optimizers, not {len(optimizers)}.")
         if self._options.track_examples and len(optimizers) > 1:
             raise ValueError("track_examples can't tell whose a pass is, with several optimizers.")
+        if self._options.heal and len(optimizers) > 1:
+            raise ValueError("heal can't tell whose the loss is, with several optimizers.")
         folder = self._record_folder(trainers_folder)
         group = uuid.uuid4().hex
         watches = []
@@ -175,6 +188,8 @@ class Callback(Accounts):
                 "of none. Configure them all from the start; one need not step until later."
             )
         _check_optimizer(optimizer)
+        if self._options.heal:
+            check_can_go_back(optimizer)
         newcomers = [x for x in optimizers if x not in owners]
         vacancies = [i for i, owner in enumerate(owners) if owner not in optimizers]
         index = vacancies[newcomers.index(optimizer)]
@@ -211,7 +226,7 @@ class Callback(Accounts):
         if not _has_had_gradients(engine):
             return None
         loss = torch.stack(self._losses).sum() * weight if self._losses else None
-        if loss is not None and not self._judges_loss:  # in which case the engine does this
+        if loss is not None and not (self._judges_loss or self._options.heal):  # those do it too
             loss = mean_over_ranks(loss)  # bad data may reach one rank alone
         self._has_used_losses = True
         scaling = _unscale_(scaler, engine.owner)
@@ -239,7 +254,7 @@ class _Recent:
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        self._counts = watch.engine.state.counts()
+        self._counts = watch.counts()
         self._peak = torch.tensor(torch.nan)
 
     def add(self, norm: Tensor) -> None:
@@ -247,7 +262,7 @@ class _Recent:
         self._peak = torch.fmax(finite, self._peak)
 
     def metrics(self, restart: bool) -> dict[str, Tensor]:
-        counts, peak = self._watch.engine.state.counts(), self._peak
+        counts, peak = self._watch.counts(), self._peak
         steps, clips, skips = (counts - self._counts.to(counts.device)).float()
         if restart:
             self._counts, self._peak = counts, torch.tensor(torch.nan)

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +47,7 @@ class ClipCallback(Callback, TrainerCallback):
             raise RuntimeError("This callback needs a transformers.Trainer to call it.")
         check_versions(trainer)
         self._trainer = trainer
+        self._stepping = ExitStack()
         if trainer.is_deepspeed_enabled:
             raise ValueError(f"DeepSpeed {HIDDEN}")
         if self._options.track_examples:
@@ -79,12 +80,16 @@ class ClipCallback(Callback, TrainerCallback):
         index = self._index_of(optimizer, [optimizer])
         self._check_gradients_arrive(model)
         _check_same_gradients(model, optimizer)
+        self._stepping.enter_context(self._watches[index].stepping())
         result = self._clip(index, state.global_step + 1, getattr(prepared, "scaler", None))
         assert result is not None
         if (promised := vars(self).pop("_norm", None)) is not None:
             promised.copy_(result.norm)
         if not result.should_step:
             patch(prepared, "step", self._skip_once)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
+        self._stepping.close()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **objects: Any) -> None:
         self._end_step()
@@ -129,8 +134,12 @@ class ClipCallback(Callback, TrainerCallback):
     ) -> Tensor:
         tokens_in_step = args[0] if args else kwargs.get(_TOKENS)
         is_tracked = self._options.track_examples
-        with self._tracking(model, inputs, tokens_in_step) if is_tracked else nullcontext():
-            loss = step(model, inputs, *args, **kwargs)
+        self._begin_pass()
+        try:
+            with self._tracking(model, inputs, tokens_in_step) if is_tracked else nullcontext():
+                loss = step(model, inputs, *args, **kwargs)
+        finally:
+            self._end_pass()
         self._note_loss(loss)  # a share of the step's loss
         return loss
 

@@ -52,6 +52,8 @@ class ClipCallback(Callback, pl.Callback):
         self._saved = None  # a checkpoint that was loaded to validate is not the next fit's
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._options.heal and not pl_module.automatic_optimization:
+            raise ValueError("heal needs automatic optimization. Step bridge.stabilize yourself.")
         earlier = self._watches
         self._bind(pl_module, trainer.optimizers, vars(self).pop("_saved", None), trainer.log_dir)
         # A second call of `fit` counts its steps on.
@@ -74,6 +76,10 @@ class ClipCallback(Callback, pl.Callback):
         self._batch_has_backward = self._batch_has_step = False
         if (tracker := self._watches[0].tracker) is not None:
             tracker.hooks.begin(Batch.of(batch))
+        self._begin_pass()
+
+    def on_after_backward(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._end_pass()
 
     def on_before_backward(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, loss: torch.Tensor
@@ -88,6 +94,7 @@ class ClipCallback(Callback, pl.Callback):
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any, **__: Any
     ) -> None:
         self._is_in_batch = False
+        self._end_pass()
         if self._batch_has_step:
             logged_by_module = trainer.callback_metrics.keys() - self._logged
             line = self._log_line(is_writing_logs(trainer))
@@ -135,7 +142,8 @@ class ClipCallback(Callback, pl.Callback):
 
         self._is_stepping = True
         try:
-            result = step(optimizer, model=model, closure=only_pass, **kwargs)
+            with self._watches[0].stepping():
+                result = step(optimizer, model=model, closure=only_pass, **kwargs)
         except _Skipped:
             if (scaler := _scaler(model.trainer)) is not None:
                 scaler.update()
@@ -183,6 +191,7 @@ class ClipCallback(Callback, pl.Callback):
 
     def _let_go(self, trainer: pl.Trainer) -> None:
         self._is_in_batch = False
+        self._end_pass()
         unpatch(trainer.precision_plugin)
         if (hook := vars(self).pop("_step_hook", None)) is not None:
             hook.remove()

@@ -4,6 +4,7 @@ from funclip import _moved  # noqa: F401
 from funclip._base import fork as _fork  # noqa: F401  (it must see forks before the bridge loads)
 from funclip._base.states import ClipState
 from funclip._embedding import EmbeddingMonitor, embedding_input_stats
+from funclip._healing.healer import Healer
 from funclip._observe.blame import check_skips, leaf_norms, leaf_report
 from funclip._observe.log_lines import log_grad_norm
 from funclip._observe.metrics import metrics
@@ -26,6 +27,7 @@ from funclip._transforms.units import adaptive_grad_clip
 __all__ = [
     "ClipState",
     "EmbeddingMonitor",
+    "Healer",
     "History",
     "LossScale",
     "adagc",

@@ -9,6 +9,7 @@ import pickle
 import warnings
 from contextlib import nullcontext
 
+import healing
 import pytest
 import suspects
 import torch
@@ -158,6 +159,32 @@ def bad_data_on_one_rank_is_told_and_recorded_by_the_first(folder):
     assert len(callback.history()) == 50
     dist.barrier()
     assert [x.name for x in folder.iterdir()] == ["a"]
+
+
+def all_ranks_heal_alike(strategy, fault):
+    """Only one rank has the bad shard."""
+    model = healing.Regression(
+        mine((), healing.SHARD) if fault == "data" else (), torch.nn.LayerNorm
+    )
+    if strategy == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        for part in (model.net[0], model):
+            fully_shard(part, mesh=mesh("dp"))
+    optimizer = bridge.stabilize(torch.optim.AdamW(model.parameters()), model=model, heal=True)
+    for step in range(1, healing.END):
+        optimizer.param_groups[0]["lr"] = healing.jumping(step if fault == "steps" else 0)
+        optimizer.zero_grad()
+        (loss := model([step], dist.get_rank())["loss"]).backward()
+        optimizer.step(value=loss)
+        if step % 3 == 0:
+            healing.held_out(model)
+        if step % 7 == dist.get_rank():
+            optimizer.incidents()
+    found = [(x.step, x.cause, x.healing) for x in optimizer.incidents()]
+    dist.all_gather_object(everyones := [None, None], found)
+    assert everyones[0] == everyones[1]
+    assert (found[0][1], healing.held_out(model) < 0.6) == (fault, True)
 
 
 def a_bad_row_on_another_rank_is_named_with_no_collective(strategy, folder):

@@ -12,7 +12,7 @@ from tables import print_table
 
 import funclip
 from funclip import bridge
-from study import examples, finetune, incidents, suspects, tasks
+from study import examples, finetune, healing, incidents, suspects, tasks
 
 SEEDS, GRID = np.arange(16), [0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, np.inf]
 REAL_SEEDS, REAL_GRID = range(3), [0.1, 0.3, 1.0, 3.0, np.inf]
@@ -106,6 +106,8 @@ if __name__ == "__main__":
         "pretrained": limits_on_pretrained_models,
         "incidents": incidents.trial,
         "alarms": incidents.alarms,
+        "healing": healing.trial,
+        "healing-lora": healing.trial_on_lora,
         "suspects": suspects.trial,
         "examples": examples.trial,
     }

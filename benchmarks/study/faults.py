@@ -128,7 +128,7 @@ def _as_text(make: Callable[[Array, Array], Array]) -> Callable[[Batch, Array], 
 
 _junk = _as_text(lambda text, key: random.randint(key, text.shape, 0, p.CHARACTERS))
 _repeated = _as_text(lambda text, _: jnp.broadcast_to(text[:, :1], text.shape))
-_retokenized = _as_text(lambda text, _: random.permutation(random.key(0), p.CHARACTERS)[text])
+retokenized = _as_text(lambda text, _: random.permutation(random.key(0), p.CHARACTERS)[text])
 
 
 def _input_of(value: float) -> Callable[[Batch, Array], Batch]:
@@ -139,11 +139,11 @@ def _target_in_cents(batch: Batch, _: Array) -> Batch:
     return batch[0], batch[1].at[0].multiply(100)
 
 
-def _shifted_labels(batch: Batch, _: Array) -> Batch:
+def shifted_labels(batch: Batch, _: Array) -> Batch:
     return batch[0], (batch[1] + 1) % p.CLASSES
 
 
-def _shuffled_targets(batch: Batch, key: Array) -> Batch:
+def shuffled_targets(batch: Batch, key: Array) -> Batch:
     return batch[0], random.permutation(key, batch[1])
 
 
@@ -168,15 +168,15 @@ FAULTS = [
     Fault("Text: a shard of junk", TEXT, spoil=_junk),
     Fault("Text: the same, with the loss x 0.01", TEXT, spoil=_junk, loss_scale=0.01),
     Fault("Text: a shard of repeated tokens", TEXT, spoil=_repeated),
-    Fault("Text: a shard from another tokenizer", TEXT, spoil=_retokenized),
+    Fault("Text: a shard from another tokenizer", TEXT, spoil=retokenized),
     *_rates("Text", TEXT),
     Fault("Text: a detached layer", TEXT, STEPS, 110, detaches=True),
     Fault("Table: one input is -9999", TABLE, 1, 1, _input_of(-9999)),
     Fault("Table: one input is NaN", TABLE, 1, 1, _input_of(jnp.nan)),
     Fault("Table: one target is in cents", TABLE, 1, 1, _target_in_cents),
-    Fault("Table: a shard with shuffled targets", TABLE, spoil=_shuffled_targets),
+    Fault("Table: a shard with shuffled targets", TABLE, spoil=shuffled_targets),
     *_rates("Table", TABLE),
-    Fault("Digits: a shard with wrong labels", DIGITS, spoil=_shifted_labels),
+    Fault("Digits: a shard with wrong labels", DIGITS, spoil=shifted_labels),
     Fault("Digits: a shard of unscaled pixels", DIGITS, spoil=_unscaled_pixels),
     Fault("Digits: a detached layer", DIGITS, STEPS, 110, detaches=True),
     *_rates("Digits, SGD", DIGITS_BY_SGD),

@@ -19,6 +19,7 @@ from funclip._transforms.stabilize import keeping_recent_norms
 from funclip.bridge._suspects.hooks import Source
 
 MAX_SKIPS = 100
+NOT_UNDER_RL = "heal goes by the loss, which in reinforcement learning tells nothing of progress."
 TORCH_EPS = 1e-6  # what torch adds to the norm before it divides
 
 
@@ -61,11 +62,14 @@ class Options:
     examples_from: Source = "calls"
     rl: bool | None = None
     on_incident: Callable[[Incident], object] | None = None
+    heal: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("track_examples", "on_incident"):
+        for name in ("track_examples", "on_incident", "heal"):
             if getattr(self, name) and not self.incidents:
                 raise ValueError(f"{name} needs incidents=True.")
+        if self.heal and self.rl:
+            raise ValueError(NOT_UNDER_RL)
         if not (self.on_incident is None or callable(self.on_incident)):
             raise TypeError(f"on_incident must be a function, got {self.on_incident!r}.")
         if not isinstance(self.transformation, optax.GradientTransformation):

@@ -99,6 +99,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
             steps are the signal.
         on_incident: is given each `Incident` as it begins, at the end of a `step`. Ranks call it at
             the same step only if they all give `step` the same loss, or none.
+        heal: when the loss rises, find the cause by experiment, and skip the data, or go back and
+            lower the rate. It needs the `model` and the loss. See "Healing" in the manual.
 
     Notes:
         - It shares the inner optimizer's groups, state and attributes. A group can't be added if
@@ -178,9 +180,10 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
         track_examples: bool = False,
         rl: bool = False,
         on_incident: Callable[[Incident], object] | None = None,
+        heal: bool = False,
     ) -> None:
         if "incidents" not in self._given:
-            incidents = bool(record) or track_examples or on_incident is not None
+            incidents = bool(record) or track_examples or heal or on_incident is not None
         folder = record_folder(record, may_watch=incidents)
         if track_examples and model is None:
             raise ValueError("track_examples needs the model. Pass model=model.")
@@ -202,7 +205,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
 
         # With torchrec's settings alone, a checkpoint stays that of the bare optimizer.
         asks_to_skip = skipping.skip_rule is not None and not skipping.is_unasked
-        self._has_history = self._mode is None or asks_to_skip or folder is not None
+        self._has_history = self._mode is None or asks_to_skip or heal or folder is not None
         log_every = log_interval("log_every", log_every)
         is_watched = track_grad_norm or incidents or log_every > 0
         options = Options(
@@ -216,6 +219,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
             track_examples=track_examples,
             rl=rl,
             on_incident=on_incident,
+            heal=heal,
         )
         groups = Groups(param_to_pgs, pipeline_group)
         self._engine = Engine(inner, options, groups, model)
@@ -267,7 +271,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
         if not self._engine.options.reports_norm and self._last_norm is None:
             raise ValueError("Nothing is measured. Pass track_grad_norm=True.")
         scale = {} if self._loss_scale is None else {"loss_scale": self._loss_scale.clone()}
-        return self._engine.metrics() | scale
+        return self._watch.metrics() | scale
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._watch.tracker is not None:  # a GAN's critic has passes that it doesn't step on
@@ -309,7 +313,8 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
             return self._clip_and_judge(loss if value is None else value)
 
         try:
-            result, has_stepped = self._inner.step_if(clip_and_judge, closure, (args, kwargs))
+            with self._watch.stepping():
+                result, has_stepped = self._inner.step_if(clip_and_judge, closure, (args, kwargs))
             self._fused.release()  # not in a `finally`, which Ctrl-C could interrupt in its turn
         except BaseException:
             self._fused.release()
@@ -317,7 +322,7 @@ class GradientClippingOptimizer(OptimizerWrapper, UnscalesItself, Accounts):
                 vars(self).pop(name, None)
             raise
         self._has_checked_callers |= has_stepped
-        self._watch.tell()
+        self._watch.end_step()
         return result
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -37,6 +37,7 @@ class Context(NamedTuple):
     learning_rate: float
     is_sgd: bool
     keeps_buffers: bool
+    healing: Mapping[str, float]  # its metrics
 
 
 class _Sent(NamedTuple):
@@ -144,7 +145,8 @@ class Arrivals:
         elif self._bad_weights is None or not now.skipped:  # a skipped step changes none
             self._bad_weights = self._find_bad_weights()
         now = now._replace(bad_weights=self._bad_weights or ())
-        examples = None if now.bad_weights else self._rank_examples(sent.examples, now)
+        tells_of_the_data = not now.bad_weights and now.grad_norm is not None
+        examples = self._rank_examples(sent.examples, now) if tells_of_the_data else None
         new = self._journal.add(metrics, now, rank() == 0, examples)
         self._begun += [(sent.number, incident) for incident in new]
 
@@ -169,7 +171,7 @@ def _metrics(verdict: Verdict, loss: Tensor | float | None, context: Context) ->
         metrics["step_scale"] = verdict.clip_scale
     if not math.isnan(context.learning_rate):
         metrics["learning_rate"] = context.learning_rate
-    return metrics
+    return metrics | dict(context.healing)
 
 
 def _send(device: torch.device, is_read: bool, tensor: Tensor) -> Tensor:

@@ -5,22 +5,30 @@ import math
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from funclip._incidents.pinned import PinnedNorms
 from funclip._incidents.words import RUNNING_STATISTICS
 from funclip._recording.journal import Bookmark, Journal
+from funclip._steps.limits import Factor
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling
-from funclip.bridge._distributed.collectives import barrier, rank
+from funclip.bridge._distributed.collectives import barrier, mean_over_ranks, rank
+from funclip.bridge._engine.buffers import Outcome
 from funclip.bridge._engine.checkpoint import INCIDENTS
-from funclip.bridge._engine.decision import Verdict
+from funclip.bridge._engine.decision import Answer, Verdict
 from funclip.bridge._engine.engine import Engine, Figures, Result
 from funclip.bridge._engine.fused import Fused
+from funclip.bridge._engine.options import NOT_UNDER_RL
 from funclip.bridge._engine.state import EngineState
+from funclip.bridge._grads.devices import upload
+from funclip.bridge._grads.gradients import is_dtensor
+from funclip.bridge._healing.driver import Driver
 from funclip.bridge._suspects.tracker import Tracker
 from funclip.bridge._watch.arrivals import Arrivals, Context
 
@@ -47,6 +55,7 @@ class Watch:
         self._arguments = engine, folder, prefix, group
         self._journal = Journal(folder, prefix, group, bool(options.rl))
         self._arrivals = Arrivals(self._journal, engine, self.tracker)
+        self.healer = Driver(engine, options.examples_from == "calls") if options.heal else None
         self._hints = _Hints(tells_of_a_skip=options.skipping.is_unasked)
         self._lock = threading.RLock()  # another thread may ask for the history
         weakref.finalize(self, self._journal.write)  # a plain loop doesn't say when it is done
@@ -69,12 +78,18 @@ class Watch:
         engine = self.engine
         if self.tracker is not None and any(p.grad is not None for p in engine.parameters()):
             self.tracker.hooks.check()
+        if self.healer is not None:
+            loss = self._mean_for_healing(loss)
+            number = step or engine.state.step_count + self._journal.held + 1
+            if self.healer.judge(number, loss):
+                return self._hold(self.healer, number, scaling, loss)
         result = engine.clip(scaling, loss, fused=fused)
         if (figures := result.figures) is None:
             return result
         if engine.options.incidents:
             with self._lock:
-                self._arrivals.add(figures, self._context(step or engine.state.step_count, figures))
+                number = step or engine.state.step_count + self._journal.held
+                self._arrivals.add(figures, self._context(number, figures))
         elif figures.verdict is not None:
             self._hints.read(figures.verdict, scaling.has_scaler, engine.buffers is not None)
         if figures.stall is not None:
@@ -88,7 +103,33 @@ class Watch:
         with self._lock:
             self._arrivals.look(scaling.has_scaler, loss_scale, self.engine.state.device)
 
-    def tell(self, is_end: bool = False) -> None:
+    def metrics(self) -> dict[str, Tensor]:
+        metrics = self.engine.metrics()
+        if self.healer is None:
+            return metrics
+        healing: dict[str, Any] = self.healer.metrics()
+        if self.healer.held:
+            healing |= {"grad_norm": self._held_norm, "stepped": 0}
+        healing["skipped_total"] = metrics["skipped_total"] + self._journal.held
+        device = metrics["grad_norm"].device
+        return metrics | {k: upload(torch.as_tensor(x).float(), device) for k, x in healing.items()}
+
+    def counts(self) -> Tensor:
+        """Of steps, clipped steps and skipped steps."""
+        counts = self.engine.state.counts()
+        held = self._journal.held
+        return counts + upload(np.array([held, 0, held]), counts.device) if held else counts
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Around the optimizer's step."""
+        return nullcontext() if self.healer is None else self.healer.lowered_rate()
+
+    def end_step(self) -> None:
+        self._tell()
+        if self.healer is not None:
+            self.healer.end_step()
+
+    def _tell(self, is_end: bool = False) -> None:
         """Call `on_incident`. It may save or raise, so the step must be over."""
         with self._lock:
             begun = self._arrivals.take_begun(is_end)
@@ -99,6 +140,8 @@ class Watch:
     def note_reward(self) -> None:
         """A trainer has stated one."""
         if self.engine.options.rl is None:
+            if self.healer is not None:
+                raise ValueError(f"{NOT_UNDER_RL} If this run is not that, pass rl=False.")
             self._journal.detector.past.rl = True
 
     def count_so_far(self) -> int:
@@ -124,7 +167,7 @@ class Watch:
         if self.engine.options.incidents:
             with self.journal() as journal:
                 journal.write()
-            self.tell(is_end=True)
+            self._tell(is_end=True)
 
     def state_dict(self) -> dict[str, Any]:
         bookmark = self._bookmark()
@@ -141,6 +184,8 @@ class Watch:
                 journal.go_to(loaded.bookmark)
                 if self.tracker is not None:
                     self.tracker.go_back(journal)
+                if self.healer is not None:
+                    self.healer.start(journal.rate_factor)
 
     def go_on_from(self, earlier: "Watch") -> None:
         """Its incidents and record are those of this run too. The clipper starts anew."""
@@ -149,6 +194,32 @@ class Watch:
     def forget(self) -> None:
         parameters = self.engine.parameters()
         self.restore(Loaded(self.engine.binding.initial_state(parameters)))
+
+    def _mean_for_healing(self, loss: Tensor | float | None) -> Tensor:
+        if loss is None:
+            raise ValueError("heal needs the loss, on every rank. Call step(value=loss).")
+        loss = loss.full_tensor() if is_dtensor(loss) else torch.as_tensor(loss)
+        return mean_over_ranks(loss.detach().float().reshape(()))
+
+    def _hold(self, healer: Driver, step: int, scaling: Scaling, loss: Tensor) -> Result:
+        """A step that healing skips. The clipper never sees it, and so learns nothing from it."""
+        engine = self.engine
+        norm = engine.norm()
+        norm = norm if scaling.scale is None else norm / scaling.scale.to(norm.device)
+        self._held_norm = float(norm)
+        # Healing has itself put the right statistics in place, after any pass of other weights.
+        is_undone = not (healer.held["on_earlier_weights"] or healer.held.get("trial_went_back"))
+        if engine.buffers is not None and not engine.buffers.is_idle():
+            outcome = Outcome(torch.tensor(is_undone), torch.tensor(False), is_known_taken=False)
+            engine.buffers.settle(outcome, has_scaler=True, is_same_step=False)
+        verdict = Verdict(self._held_norm, 0, 0, math.nan, math.nan, 1, 1, 0, 0)
+        answer = Answer(np.array(verdict), np.zeros(0), Factor(np.ones(1), np.ones(1)))
+        figures = Figures(answer, verdict, torch.zeros(0), loss, has_all_gradients=True, stall=None)
+        with self._lock:
+            self._journal.held += 1
+            self._journal.rate_factor = healer.healing.rate_factor
+            self._arrivals.add(figures, self._context(step, figures)._replace(part_names=[]))
+        return Result(norm, should_step=False)
 
     def _bookmark(self) -> str | None:
         if not self.engine.options.incidents:
@@ -174,6 +245,7 @@ class Watch:
             learning_rate=float(rate) if is_on_host else math.nan,
             is_sgd=engine.is_sgd(),
             keeps_buffers=engine.buffers is not None,
+            healing={} if self.healer is None else self.healer.metrics(),
         )
 
 

@@ -172,6 +172,13 @@ def recent_norms_of(rule_state: PyTree) -> NormWindow | None:
     return rule_state if shape_of_one_run == (RECENT_NORMS,) else None
 
 
+class HealedState(NamedTuple):
+    """Of `Healer.wrap`. A factor of 0 holds the optimizer, and is never seen outside a step."""
+
+    rate_factor: Array
+    healed_state: Any
+
+
 def states_of(kind: Any, opt_state: PyTree) -> dict[KeyPath, Any]:
     """Found by type, so that no parameter's name can be mistaken for a field."""
     nodes = jax.tree.leaves_with_path(opt_state, is_leaf=lambda node: isinstance(node, kind))

@@ -78,6 +78,9 @@ class Detector:
         """Whether it is a part of the open incident."""
         if (last := self.open) is None:
             return False
+        # Each trial has an incident of its own, so that a cause is never that of other harm.
+        if last.healing and self.calm >= FEW:
+            return False
         if self.calm < FEW or harm.since < last.step + last.length:
             return True
         is_graver = KINDS.index(harm.kind) > KINDS.index(last.kind)

@@ -31,7 +31,7 @@ def worsened(
     """With the last reading, which showed this `harm`."""
     now = past.last
     is_new = before.peak_step is None
-    first_step = min(before.step, harm.since)
+    first_step = min(before.step, harm.since) if harm.kind == "stalled" else before.step
     incident = replace(
         before,
         step=first_step,
@@ -45,6 +45,9 @@ def worsened(
     for reading in past.since(incident.step) if is_recast else [now]:
         incident = _with_peaks(incident, reading)
     incident = replace(incident, action=harm.finding or incident.action)
+
+    if now.trial is not None:
+        incident = replace(incident, cause=now.trial.cause or before.cause, healing=str(now.trial))
 
     is_news = is_new or incident.peak_step == now.step
     may_yet_tell = not incident.layers and layers.has_past(now)
@@ -72,6 +75,8 @@ def worsened(
 
 def advice(incident: Incident, past: Past, is_new: bool, earlier_rises: int) -> str:
     now = past.last
+    if now.is_in_trial or incident.healing:
+        return ""
     if now.bad_weights:
         return words.go_back(incident)
     if incident.rate_growth > 1:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Self, get_args
 
 from funclip._base.checks import check_fields
 from funclip._incidents.suspects import Spread, Suspect, suspects_from_json
+from funclip._incidents.trial import Cause
 
 # From the mildest to the worst. An incident has the worst kind that any of its steps had.
 Kind = Literal["drift", "spike", "throttled", "loss_rise", "nonfinite", "stalled"]
@@ -40,6 +41,8 @@ class Incident:
         update_growth: the same for `update_ratio`.
         action: the part of the account on what was done to its worst step.
         where: the part on the layers.
+        cause: "data" or "steps", if a trial of healing has shown it; and else None.
+        healing: what the last such trial found and did.
 
     Notes:
         - It is logged again if its kind or its advice changes, or it has lasted four times as long.
@@ -73,6 +76,8 @@ class Incident:
     update_growth: float = 1.0
     action: str = ""
     where: str = ""
+    cause: Cause | None = None
+    healing: str = ""
 
     def __str__(self) -> str:
         where = f"step {self.step}" + (f", for {self.length} steps" if self.length > 1 else "")
@@ -81,7 +86,7 @@ class Incident:
         ending = "It passed." if self.recovered else ""
         if self.loss_after is not None:
             ending = f"The loss came back to {self.loss_after:.3g}."
-        sentences = self.account, ending, self.advice
+        sentences = self.account, self.healing, ending, self.advice
         return f"funclip: {self.kind} at {where}: {' '.join(filter(None, sentences))}"
 
     def to_json(self) -> dict[str, Any]:
@@ -93,4 +98,6 @@ class Incident:
         self = cls(**saved | {"examples": tuple(suspects_from_json(saved["examples"]))})
         if self.kind not in KINDS:
             raise TypeError(f"kind is {self.kind!r}")
-        return check_fields(self, kind=str, layers=list, examples=tuple, spread=str | None)
+        return check_fields(
+            self, kind=str, layers=list, examples=tuple, spread=str | None, cause=str | None
+        )

@@ -87,6 +87,10 @@ class Past:
         """Near zero a share of the loss is next to nothing, so what was gained counts too."""
         return max(abs(self.losses.usual), self.losses.first - self.losses.lowest)
 
+    def loss_bar(self) -> float:
+        """Over which its level has shifted."""
+        return self.losses.lowest + self.losses.shift_margin(self.loss_unit())
+
     def has_loss_leapt(self, loss: float) -> bool:
         return loss > self.losses.usual + self.losses.leap_margin(self.loss_unit())
 
@@ -101,7 +105,7 @@ class Past:
         return abs(self.losses.low) < _SOLVED * self.losses.start or self._is_exact
 
     def _stall(self, now: Reading) -> Harm | None:
-        is_lost = now.skipped or now.has_bad_norm
+        is_lost = (now.skipped or now.has_bad_norm) and not now.is_in_trial
         last_norm = self.last.grad_norm if self.recent else now.grad_norm
         has_live_norm = not math.isnan(_log(now.grad_norm)) and now.grad_norm != last_norm
         is_idle = now.grad_norm == 0 and not is_lost
@@ -131,7 +135,7 @@ class Past:
             return Harm("nonfinite", now.step)
         if now.skipped_for_loss:
             return Harm("loss_rise", now.step)
-        loss_bar = losses.lowest + losses.shift_margin(self.loss_unit())
+        loss_bar = self.loss_bar()
         if loss > loss_bar and losses.level > loss_bar:
             return Harm("loss_rise", self._start_above(loss_bar, now))
         of_norm = self._blow_up(now, norm) if self.rl else self._high_norm(now, norm)

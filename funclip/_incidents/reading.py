@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from funclip._incidents.trial import Trial
+
 
 class Reading(NamedTuple):
     """It may be a trainer's log line, and then stands for all the steps since the one before."""
@@ -28,6 +30,11 @@ class Reading(NamedTuple):
     norms: np.ndarray = np.zeros(0)  # of those layers
     frozen: Container[str] = ()  # the layers that should have no gradient
     bad_weights: Sequence[str] = ()  # those that are known not to be finite
+    is_in_trial: bool = False  # of healing
+    trial: Trial | None = None  # that ended on this step
+
+    def __deepcopy__(self, _: object) -> "Reading":
+        return self
 
     @property
     def has_bad_norm(self) -> bool:

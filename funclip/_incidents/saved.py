@@ -13,7 +13,7 @@ from funclip._incidents.series import Series
 _FORMAT = 2
 _READING = (
     *("step", "grad_norm", "loss", "update_ratio", "learning_rate", "step_scale"),
-    *("skipped", "skipped_for_loss", "may_overflow"),
+    *("skipped", "skipped_for_loss", "may_overflow", "is_in_trial"),
 )
 _LEVELS = "start", "first", "lowest", "highest"
 

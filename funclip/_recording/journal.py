@@ -32,6 +32,8 @@ class Bookmark(NamedTuple):
     grad_norm: float
     folder: str | None
     suspects: list[Suspect]
+    rate_factor: float
+    held: int
 
 
 class Journal:
@@ -63,7 +65,7 @@ class Journal:
         if len(now.names):
             self._add_layers(row, now, is_onset)
         self._unwritten += is_leader
-        if self._unwritten >= _WRITTEN_EVERY or is_onset or not self._has_written:
+        if self._unwritten >= _WRITTEN_EVERY or is_onset or now.trial or not self._has_written:
             self.write()
         return new
 
@@ -96,6 +98,7 @@ class Journal:
         folder = self._record and str(self._record.folder)
         suspects = list(map(vars, self.ranking.suspects))
         place = {"step": step, "grad_norm": norm, "folder": folder}
+        place |= {"rate_factor": self.rate_factor, "held": self.held}
         return json.dumps(place | saving.to_json(self.detector) | {"suspects": suspects})
 
     def parse(self, text: object) -> Bookmark:
@@ -105,7 +108,8 @@ class Journal:
             saving.load_json(detector, saved)
             folder = saved["folder"] and str(saved["folder"])
             place = int(saved["step"]), float(saved["grad_norm"]), folder
-            return Bookmark(detector, *place, suspects_from_json(saved["suspects"]))
+            healing = float(saved.get("rate_factor", 1)), int(saved.get("held", 0))
+            return Bookmark(detector, *place, suspects_from_json(saved["suspects"]), *healing)
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise ValueError(f'The state is damaged: its "incidents" ({error!r}).') from error
 
@@ -123,6 +127,8 @@ class Journal:
         self._run = run
         self._last = bookmark and (bookmark.step, bookmark.grad_norm)
         self.ranking = Ranking(bookmark.suspects if bookmark else ())
+        self.rate_factor = bookmark.rate_factor if bookmark else 1.0  # of healing
+        self.held = bookmark.held if bookmark else 0  # steps that it kept from the clipper
         self._has_written = False
         self._passed_over = deque[tuple[np.ndarray, Reading]](maxlen=_AROUND)
         self._last_kept = self._keep_until = 0  # steps

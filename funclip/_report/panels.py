@@ -62,7 +62,8 @@ def draw_run(figure: Any, runs: Mapping[str, Run], columns: Sequence[str] = ()) 
         panels.append((2.2, partial(_draw_loss, curves=curves)))
     if any("grad_norm" in steps.columns for steps, _ in curves.values()):
         panels.append((2.6, partial(draw_norms, curves=curves)))
-    for name in filter(has, ("learning_rate", "update_ratio")):
+    is_healed = any((steps.get("rate_factor") < 1).any() for steps, _ in curves.values())
+    for name in filter(has, ("learning_rate", *["rate_factor"] * is_healed, "update_ratio")):
         lines = {label: (x.get("step"), x.get(name)) for label, (x, _) in curves.items()}
         panels.append((1.2, partial(_draw_lines, name=name.replace("_", " "), lines=lines)))
     for name in columns:
@@ -109,7 +110,10 @@ def _draw_lines(ax: Any, name: str, lines: Lines) -> None:
 
 def _draw_loss(ax: Any, curves: Curves) -> None:
     _draw_lines(ax, "loss", {k: (x.get("step"), x.get("loss")) for k, (x, _) in curves.items()})
-    for n, (_, incidents) in enumerate(curves.values()):
+    for n, (steps, incidents) in enumerate(curves.values()):
+        if (is_earlier := steps.get("on_earlier_weights") == 1).any():
+            tried = steps.get("step")[is_earlier], steps.get("loss")[is_earlier]
+            ax.plot(*tried, ".", color="black", ms=3, label="earlier weights")
         color = _COLORS[n % len(_COLORS)] if len(curves) > 1 else _BAD
         _show_incidents(ax, incidents, color, n, len(curves))
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from funclip._incidents.incident import Incident
 from funclip._incidents.layers import grown, in_model_order, times
+from funclip._incidents.trial import COLUMNS, Trial
 from funclip._run.run import GivenUp, Run
 from funclip._run.steps import Steps, steps_in
 
@@ -63,7 +64,11 @@ def _given_up(lost: GivenUp) -> str:
 
 def sections(run: Run) -> list[Section]:
     limits = [_other_limits(steps) for steps in steps_in(run) if steps.run in (None, 0)]
-    return [x for x in (_incidents(run), _suspects(run), *limits, _layers(run)) if x is not None]
+    return [
+        x
+        for x in (_incidents(run), _trials(run), _suspects(run), *limits, _layers(run))
+        if x is not None
+    ]
 
 
 def _label(steps: Steps) -> str:
@@ -104,6 +109,24 @@ def _incidents(run: Run) -> Section:
         half = _MOST_INCIDENTS // 2
         lines[half:-half] = [f"{more:,} more are in history.incidents()."]
     return Section("Incidents", lines or ["None."])
+
+
+def _trials_in(steps: Steps) -> dict[int, Trial]:
+    """By the step on which each ended."""
+    trials = {}
+    for row in np.flatnonzero(steps.get(COLUMNS[0]) > 0):
+        if trial := Trial.in_row({name: steps.columns[name][row] for name in COLUMNS}):
+            trials[int(steps.columns["step"][row])] = trial
+    return trials
+
+
+def _trials(run: Run) -> Section | None:
+    lines = [
+        f"{_label(steps)}Steps {trial.first_step:,} to {end:,}. {trial}"
+        for steps in steps_in(run)
+        for end, trial in _trials_in(steps).items()
+    ]
+    return Section("Healing", lines) if lines else None
 
 
 def _suspects(run: Run) -> Section | None:

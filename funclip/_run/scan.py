@@ -10,6 +10,7 @@ import numpy as np
 from funclip._incidents.detector import Detector
 from funclip._incidents.incident import Incident
 from funclip._incidents.reading import Reading
+from funclip._incidents.trial import Trial
 from funclip._run.run import Run
 from funclip._run.steps import Steps, steps_in
 from funclip._run.table import Cells
@@ -33,10 +34,11 @@ def reading(metrics: Mapping[str, Any], stride: int = 1) -> Reading:
         scale = math.nan
     loss_scale = metrics.get("loss_scale", math.nan)
     has_scaler = metrics.get("has_scaler", is_log_line or loss_scale > 1)
+    is_of_other_weights = metrics.get("on_earlier_weights") == 1
     return Reading(
         metrics["step"],
-        norm,
-        metrics.get("loss"),
+        None if is_of_other_weights else norm,
+        None if is_of_other_weights else metrics.get("loss"),
         update_ratio=metrics.get("update_ratio"),
         learning_rate=metrics.get("learning_rate", math.nan),
         reward=metrics.get("reward", math.nan),
@@ -47,6 +49,8 @@ def reading(metrics: Mapping[str, Any], stride: int = 1) -> Reading:
         skipped=skipped,
         skipped_for_loss=metrics.get("skipped_loss") == 1,
         may_overflow=bool(has_scaler) and not loss_scale < 1,
+        is_in_trial="on_earlier_weights" in metrics,
+        trial=Trial.in_row(metrics),
     )
 
 

@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from funclip._incidents.trial import COLUMNS as TRIAL
 from funclip._run.names import prefixes
 from funclip._run.run import Run
 
 READ = (
     *("grad_norm", "grad_norm_max", "clip_threshold", "clip_scale", "step_scale", "update_ratio"),
     *("skipped", "skipped_loss", "recent_skips", "recent_clip_rate", "loss_scale", "has_scaler"),
+    *("rate_factor", "on_earlier_weights", *TRIAL),
 )
 
 

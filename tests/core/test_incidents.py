@@ -484,7 +484,9 @@ def test_ctrl_c_leaves_no_duplicates(monkeypatch, caplog, stop):
     assert len(caplog.messages) == 2
 
 
-def test_a_noisy_loss_just_before_a_spike_is_not_its_start():
+def test_a_noisy_loss_just_before_a_spike_or_a_shard_is_not_its_start():
+    loss = learning() + between(198, 198, 0.6, 0) + between(200, 214, 4, 0)
+    assert brief(recorded(noise(), loss=loss)) == [(200, "loss_rise", 15)]
     history = recorded(
         noise() * between(200, 200, 100), loss=learning() + between(199, 199, 0.6, 0)
     )

@@ -98,3 +98,21 @@ def test_clipped_backward_on_a_model_that_spans_two_devices():
         return model[1](model[0](x).tanh().cuda()).square().sum(1).cpu()
 
     compare(model, losses, torch.randn(4, 32), 1e-4)
+
+
+def test_healing_s_copies_make_no_step_wait():
+    model = torch.nn.Linear(2048, 2048, device="cuda")
+    inner = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    optimizer = bridge.stabilize(inner, model=model, heal=True)
+    for step in range(1, 58):
+        optimizer.zero_grad()
+        (loss := model(torch.randn(64, 2048, device="cuda")).square().mean()).backward()
+        torch.cuda._sleep(10**9 * (step == 56))
+        optimizer.step(value=loss)
+        if step == 56:
+            assert not torch.cuda.current_stream().query()
+            expected = model.weight.detach().clone()
+    torch.cuda.synchronize()
+    copy = optimizer._watch.healer.healing._copies[-1]
+    assert copy.step == 56
+    assert copy.weights[id(model.weight), ""].equal(expected.cpu())

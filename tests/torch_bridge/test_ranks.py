@@ -105,6 +105,11 @@ class TestTwoRanks:
     def test_suspects(self, run, strategy, tmp_path):
         run(stacks.a_bad_row_on_another_rank_is_named_with_no_collective, strategy, tmp_path)
 
+    @pytest.mark.parametrize("strategy", ["ddp", "fsdp2"])
+    @pytest.mark.parametrize(("fault", "route"), [("data", Route.CPU), ("steps", Route.DEVICE)])
+    def test_healing(self, run, strategy, fault, route):
+        run(stacks.all_ranks_heal_alike, strategy, fault, route=route)
+
     def test_suspects_in_the_trainer(self, run, tmp_path):
         need("transformers")
         run(stacks.the_trainer_s_rows_are_named_on_every_rank, tmp_path)

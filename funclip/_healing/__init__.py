@@ -1,0 +1,1 @@
+"""A run that heals itself, by experiment."""
