@@ -20,15 +20,22 @@ import funclip
 from funclip import bridge
 from study import faults, finetune
 
-SEEDS, REAL_SEEDS = range(20, 25), range(20, 23)  # the policy was chosen on others
+SEEDS = range(20, 23)  # the policy was chosen on others
 STEPS, LORA_STEPS = 1500, 200
+BOLDER = 4  # under a decay, the models do better at this multiple of their rates
 
 
+@partial(
+    jax.tree_util.register_dataclass,
+    meta_fields=[],
+    data_fields=["shard", "rate_factor", "ramp"],
+    drop_fields=["name", "cause"],
+)
 @dataclass(frozen=True)
 class Fault:
     """It begins two fifths into the run. Its `shard` and its `ramp` last that share of it."""
 
-    name: str
+    name: str = ""
     cause: str | None = None
     shard: float = 0.0
     rate_factor: float = 1.0
@@ -48,10 +55,10 @@ FAULTS = [
     HEALTHY,
     Fault("A short shard", "data", shard=0.02),
     Fault("A long shard", "data", shard=0.07),
-    Fault("The rate jumps 20-fold", "steps", rate_factor=20),
-    Fault("The rate jumps 100-fold", "steps", rate_factor=100),
-    Fault("The rate creeps up 100-fold", "steps", rate_factor=100, ramp=0.2),
-    Fault("The data changes for good", "data", shard=1),
+    Fault("The rate jumps 10-fold", "steps", rate_factor=10.0),
+    Fault("The rate jumps 50-fold", "steps", rate_factor=50.0),
+    Fault("The rate creeps up 50-fold", "steps", rate_factor=50.0, ramp=0.2),
+    Fault("The data changes for good", "data", shard=1.0),
 ]
 
 
@@ -72,42 +79,42 @@ def _causes(history: funclip.History) -> list[str | None]:
 
 
 @cache
-def _program(model: faults.Model, spoil: Any, fault: Fault) -> tuple[Any, Any, Any]:
-    inner = model.optimizer(lambda count: model.rate * fault.rate(count / STEPS))
-    optimizer = funclip.stabilize(funclip.Healer.wrap(inner))
+def _program(model: faults.Model, spoil: Any) -> tuple[Any, Any, Any]:
+    def optimizer(fault: Fault) -> optax.GradientTransformation:
+        inner = model.optimizer(lambda count: BOLDER * model.rate * fault.rate(count / STEPS))
+        return funclip.stabilize(funclip.Healer.wrap(inner))
 
-    def loss_of(params: Any, key: Array, progress: Array) -> Array:
+    def loss_of(params: Any, key: Array, is_bad: Array) -> Array:
         keys = random.split(key)
         batch = model.batch(keys[0])
-        batch = optax.tree.where(fault.is_bad(progress), spoil(batch, keys[1]), batch)
+        batch = optax.tree.where(is_bad, spoil(batch, keys[1]), batch)
         return model.loss(params, batch, jnp.array(False))
 
-    def step(params: Any, state: Any, key: Array, number: Array) -> Any:
-        loss, grads = jax.value_and_grad(loss_of)(
-            params, random.fold_in(key, number), number / STEPS
-        )
-        updates, state = optimizer.update(grads, state, params)
+    def step(params: Any, state: Any, fault: Fault, key: Array, number: Array) -> Any:
+        key = random.fold_in(key, number)
+        loss, grads = jax.value_and_grad(loss_of)(params, key, fault.is_bad(number / STEPS))
+        updates, state = optimizer(fault).update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
 
-    def held_out(params: Any) -> Array:
+    def held_out(params: Any, fault: Fault) -> Array:
         keys = random.split(random.key(4321), 64)
-        return jax.vmap(loss_of, (None, 0, None))(params, keys, jnp.ones(())).mean()
+        return jax.lax.map(lambda key: loss_of(params, key, fault.is_bad(1.0)), keys).mean()
 
-    return optimizer.init, jax.jit(step), jax.jit(held_out)
+    return optimizer(HEALTHY).init, jax.jit(step), jax.jit(held_out)
 
 
 def _small(model: faults.Model, spoil: Any, fault: Fault, seed: int, heal: bool) -> Outcome:
-    init, step, held_out = _program(model, spoil, fault)
+    init, step, held_out = _program(model, spoil)
     first, key = random.split(random.key(seed))
     params = model.init(first)
     state = init(params)
     healer = funclip.Healer(step)
     history = funclip.History()
     for number in range(STEPS):
-        params, state, _ = (healer if heal else step)(params, state, key, number)
+        params, state, _ = (healer if heal else step)(params, state, fault, key, number)
         if "trial_first_step" in healer.metrics():
             history.record(healer.metrics())
-    return Outcome(float(held_out(params)), _causes(history))
+    return Outcome(float(held_out(params, fault)), _causes(history))
 
 
 def _lora(fault: Fault, seed: int, heal: bool) -> Outcome:
@@ -176,5 +183,5 @@ def trial() -> None:
 
 def trial_on_lora() -> None:
     logging.getLogger("funclip").setLevel(logging.ERROR)
-    planted = [FAULTS[n] for n in (0, 2, 3, 5)]
-    print_table(list(rows_of("LoRA", _lora, planted, REAL_SEEDS)))
+    planted = [FAULTS[n] for n in (0, 2, 4, 5)]
+    print_table(list(rows_of("LoRA", _lora, planted, SEEDS)))

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from funclip._incidents.layers import with_numbers
 from funclip._run.names import matches
 
 Line = tuple[int, Iterable[tuple[str, Any]]]  # its number, and its cells by name
@@ -48,7 +49,8 @@ def event_lines(files: list[Path]) -> Iterator[Line]:
             'Event files need tensorboard: "pip install tensorboard", or the [tensorboard] extra.'
         ) from error
     numbers = itertools.count(1)
-    for file in sorted(files):  # their names hold the time at which each was begun
+    # Their names hold the second in which each was begun, and a count within its process.
+    for file in sorted(files, key=lambda x: with_numbers(x.name)):
         unread = file.stat().st_size
         for raw in RawEventFileLoader(str(file)).Load():  # it stops at damage, in silence
             unread -= len(raw) + _BYTES_AROUND_AN_EVENT

@@ -98,7 +98,7 @@ class Healing:
         """After that step's update."""
         past, copies = self._past, self._copies
         is_due = not copies or step - max(copies[-1].step, self._last_trial) >= _COPY_EVERY
-        is_well = past.losses.level <= (past.losses.lowest + past.loss_bar()) / 2
+        is_well = self._is_well(past.losses.level)
         if is_due and is_well and not self._hurt and not self.is_in_trial:
             spare = copies.popleft().weights if len(copies) == 2 else None
             copies.append(_Copy(step, self._weights.copy(spare), copy.deepcopy(past)))
@@ -135,18 +135,21 @@ class Healing:
         # One failure beside weights that are worse is a noisy batch, and no shard.
         if len(turns.bad_steps) > is_worse:
             trial = trial._replace(last_bad_step=turns.bad_steps[-1])
-        if is_worse:
-            return self._conclude(self._go_back(trial))
-        if present > self._past.loss_bar():  # and nothing would lower it, so that is the new level
+        if is_worse and not self._is_well(earlier):  # the run has learned much since
+            self._past = copy.deepcopy(self._copies[0].past)
+        elif not is_worse and present > self._past.loss_bar():  # nothing would lower it
             self._past = Past(rl=False)
-        for value in turns.present:
+        for value in turns.earlier if is_worse else turns.present:
             self._past.read(Reading(step, loss=value), is_ordinary=True)
-        return self._conclude(trial)
+        return self._conclude(self._go_back(trial) if is_worse else trial)
+
+    def _is_well(self, level: float) -> bool:
+        """Whether it is nearer to the best than to a shift."""
+        return level <= (self._past.losses.lowest + self._past.loss_bar()) / 2
 
     def _go_back(self, trial: Trial) -> Trial:
         good = self._copies[0]
         self._weights.put(good.weights)
-        self._past = copy.deepcopy(good.past)
         self._copies = deque([good])
         trial = trial._replace(went_back=True)
         if trial.cause == "data":

@@ -102,7 +102,7 @@ def in_model_order(names: Sequence[str]) -> list[int]:
     """Their positions. Leaves that are stacked, as in "blocks/w[3]", go depth by depth."""
     order = list(range(len(names)))
     if _are_sorted_as_text(names):  # as JAX sorts a dict's keys, with "h_10" ahead of "h_2"
-        order.sort(key=lambda i: _with_numbers(names[i]))
+        order.sort(key=lambda i: with_numbers(names[i]))
     if not any(name.endswith("]") for name in names):
         return order
     paths = [re.split(r"[./]", name.partition("[")[0]) for name in names]
@@ -129,7 +129,8 @@ def times(factor: float) -> str:
     return f"{factor:,.0f}x" if factor < 1e6 else f"{factor:.2g}x"
 
 
-def _with_numbers(name: str) -> list[str | int]:
+def with_numbers(name: str) -> list[str | int]:
+    """A key by which "a9" sorts ahead of "a10"."""
     return [int(x) if n % 2 else x for n, x in enumerate(re.split(r"([0-9]+)", name))]
 
 

@@ -211,6 +211,9 @@ def test_tensorboard_s_files_and_their_folder_over_a_resume(tmp_path, capsys, ne
             writer.add_scalar("train/train_loss", 3.0, step)
     with board.SummaryWriter(tmp_path / "runs" / "validation") as writer:
         writer.add_scalar("accuracy", 0.5, 1)
+    for n, count in enumerate((9, 10)):  # both within one second
+        file = next(tmp_path.glob(f"runs/a/*.{n}"))
+        file.rename(file.with_name(f"events.out.tfevents.1700000000.host.7.{count}.{n}"))
     assert_is_the_run(history := funclip.History.load(tmp_path))
     assert [x.kind for x in history.given_up()[0].incidents()] == ["nonfinite"]
     assert len(funclip.History.load(next(tmp_path.glob("runs/a/*.1")))) == 150

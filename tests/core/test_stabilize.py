@@ -174,7 +174,7 @@ def test_a_huge_but_finite_gradient_is_clipped():
 def test_a_weight_of_nan_is_named():
     params, optimizer = {"good": 1.0, "bad": jnp.nan}, funclip.stabilize(optax.sgd(0.1))
     _, state = optimizer.update({"good": jnp.nan, "bad": jnp.nan}, optimizer.init(params), params)
-    with pytest.raises(RuntimeError, match=r"Weights that hold a NaN: 'bad'\."):
+    with pytest.raises(RuntimeError, match=r"Weights that are not finite: 'bad'\."):
         funclip.check_skips(state, 1, params)
 
 
