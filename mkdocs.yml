@@ -28,6 +28,7 @@ nav:
   - Home: README.md
   - docs/start.md
   - docs/debugging.md
+  - docs/healing.md
   - docs/logs.md
   - docs/choosing.md
   - My stack: [docs/optax.md, docs/torch.md, docs/trainers.md, docs/mixed-precision.md]

@@ -30,6 +30,7 @@ TABLES = {
     "wrapper": torch_step.speed,
     "stabilize": torch_step.stabilize,
     "incidents": torch_step.incidents,
+    "healing": torch_step.healing,
     "suspects": torch_step.suspects,
     "record": record.size,
     "logs": record.logs,

@@ -1,6 +1,7 @@
 """GradientClippingOptimizer against torch's recipe around the same optimizer."""
 
 import copy
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -112,6 +113,42 @@ def _watching(name: str, model: Any, inputs: Tensor, labels: Tensor, device: str
     added = (times["on"] - times["off"]) / 50
     cells = {"A step, ms": f"{whole:.0f}", "Added, ms": f"{added:.2f}"}
     return {"Model": name, **cells, "Share": f"{added / whole:.2%}"}
+
+
+def healing(device: str) -> Iterator[Row]:
+    """What heal=True adds to a healthy training step, with its copy of the weights."""
+    import transformers as hf
+
+    small = hf.GPT2Config(vocab_size=1000, n_embd=128, n_layer=4, n_head=4)
+    for name, config in {"GPT-2 small": hf.GPT2Config(), "A GPT of 1M values": small}.items():
+        yield _healing(name, hf.GPT2LMHeadModel(config), device)
+
+
+def _healing(name: str, model: Any, device: str) -> Row:
+    """That too is below a step's noise, and is timed without the rest."""
+    inner = torch.optim.AdamW(model.to(device).parameters(), fused=True)
+    optimizer = bridge.stabilize(inner, model=model, heal=True)
+    tokens, steps = torch.randint(1000, (2, 128), device=device), itertools.count(1)
+
+    def train() -> None:
+        optimizer.zero_grad()
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimizer.step(value=loss)
+
+    whole = in_turn({"step": train}, device, 5)["step"]
+    watch, loss = optimizer._watch, torch.ones((), device=device)
+    assert (healer := watch.healer) is not None
+    healer.start(rate_factor=1.0)
+
+    def fifty_steps() -> None:
+        for _ in range(50):
+            with watch.stepping():
+                healer.judge(next(steps), watch._mean_for_healing(loss))
+            healer.end_step()
+
+    added = in_turn({"on": fifty_steps}, device, 9)["on"] / 50
+    cells = {"A step, ms": f"{whole:.0f}", "Added, ms": f"{added:.2f}"}
+    return {"Model, 2 x 128 tokens": name, **cells, "Share": f"{added / whole:.2%}"}
 
 
 def suspects(device: str) -> Iterator[Row]:

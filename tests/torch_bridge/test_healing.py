@@ -2,7 +2,11 @@
 
 import copy
 import io
+import pickle
+from pathlib import Path
 
+import jax.numpy as jnp
+import optax
 import pytest
 import torch
 from healing import END, SHARD, START, Regression, held_out, jumping
@@ -13,6 +17,7 @@ import funclip
 from funclip import bridge
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the trainers have much to say about a CPU
+SAVED = Path(__file__).parents[1] / "saved" / "healing-1"
 
 
 def steady(step):
@@ -109,6 +114,32 @@ def test_the_lower_rate_holds_over_a_resume_under_a_scheduler_that_reads_the_rat
     assert optimizer.metrics()["rate_factor"] == whole[1].metrics()["rate_factor"] < 1
     assert optimizer.history()["step"][-1] == END + 4
     assert optimizer.incidents()[0].cause == "steps"
+
+
+def test_a_stored_checkpoint_keeps_its_rate_and_its_incidents():
+    optimizer, _ = wrapped(Regression())
+    optimizer.load_state_dict(torch.load(SAVED / "wrapper.pt", weights_only=True))
+    assert optimizer.metrics()["rate_factor"] == 0.125
+    assert [(x.step, x.cause) for x in optimizer.incidents()] == [(START + 1, "steps")]
+    state = pickle.loads((SAVED / "state.pickle").read_bytes())
+    fresh = funclip.Healer.wrap(optax.adam(0.1))
+    assert fresh.update(jnp.ones(2), state)[0].tolist() == pytest.approx([-0.05, -0.05], 1e-4)
+
+
+def test_a_deep_copy_heals_its_own_model():
+    model = Regression()
+    model, optimizer = copy.deepcopy((model, wrapped(model)[0]))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, jumping)
+    assert train(model, optimizer, schedule).incidents()[0].cause == "steps"
+
+
+def test_the_shard_s_rows_are_still_suspects():
+    model = Regression(SHARD, torch.nn.LayerNorm)
+    inner = torch.optim.AdamW(model.parameters(), 1.0)
+    optimizer = bridge.stabilize(inner, model=model, heal=True, track_examples=True)
+    train(model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, steady))
+    (incident,) = optimizer.incidents()
+    assert (incident.cause, incident.examples[0].step in SHARD) == ("data", True)
 
 
 def test_nan_weights_are_undone(cpu_route):
@@ -266,3 +297,11 @@ class TestInATrainer:
         for model, heal in zip(models, (False, True), strict=True):
             fit(tmp_path, model, steady, id, heal=heal)
         assert_close(*(model.state_dict() for model in models), 0)
+
+
+if __name__ == "__main__":  # in a new folder of tests/saved
+    stored = Regression()
+    healed = train(stored, *wrapped(stored, rate=jumping), range(1, START + 16))
+    torch.save(healed.state_dict(), "wrapper.pt")
+    adam = funclip.Healer.wrap(optax.adam(0.1)).init(jnp.zeros(2))
+    Path("state.pickle").write_bytes(pickle.dumps(adam._replace(rate_factor=jnp.float32(0.5))))
