@@ -137,7 +137,7 @@ def _healing(name: str, model: Any, device: str) -> Row:
 
     whole = in_turn({"step": train}, device, 5)["step"]
     watch, loss = optimizer._watch, torch.ones((), device=device)
-    assert (healer := watch.healer) is not None
+    healer: Any = watch.healer
     healer.start(rate_factor=1.0)
 
     def fifty_steps() -> None:

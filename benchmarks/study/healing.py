@@ -63,7 +63,7 @@ FAULTS = [
 
 
 class Outcome(NamedTuple):
-    loss: float  # held out
+    loss: float  # at the end, on fresh batches
     causes: list[str | None]  # of each trial
 
 
@@ -96,15 +96,15 @@ def _program(model: faults.Model, spoil: Any) -> tuple[Any, Any, Any]:
         updates, state = optimizer(fault).update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
 
-    def held_out(params: Any, fault: Fault) -> Array:
+    def final_loss(params: Any, fault: Fault) -> Array:
         keys = random.split(random.key(4321), 64)
         return jax.lax.map(lambda key: loss_of(params, key, fault.is_bad(1.0)), keys).mean()
 
-    return optimizer(HEALTHY).init, jax.jit(step), jax.jit(held_out)
+    return optimizer(HEALTHY).init, jax.jit(step), jax.jit(final_loss)
 
 
 def _small(model: faults.Model, spoil: Any, fault: Fault, seed: int, heal: bool) -> Outcome:
-    init, step, held_out = _program(model, spoil)
+    init, step, final_loss = _program(model, spoil)
     first, key = random.split(random.key(seed))
     params = model.init(first)
     state = init(params)
@@ -114,7 +114,7 @@ def _small(model: faults.Model, spoil: Any, fault: Fault, seed: int, heal: bool)
         params, state, _ = (healer if heal else step)(params, state, fault, key, number)
         if "trial_first_step" in healer.metrics():
             history.record(healer.metrics())
-    return Outcome(float(held_out(params, fault)), _causes(history))
+    return Outcome(float(final_loss(params, fault)), _causes(history))
 
 
 def _lora(fault: Fault, seed: int, heal: bool) -> Outcome:
