@@ -1,4 +1,4 @@
-"""Run the GPU's tests and benchmarks, offline and in under 8 minutes, and write what they print.
+"""Run the GPU's tests and benchmarks offline, each stage in under three minutes, into a folder.
 
 It needs torch, jax and optax for CUDA, cloudpickle, pytest, pytest-xdist and hypothesis.
 """
@@ -10,52 +10,50 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+BRIDGE = "tests/torch_bridge"
+SECONDS = 170  # after which a stage is stopped, and fails
 
 
-class Stage(NamedTuple):
-    file: str
-    seconds: int  # after which it is stopped, and fails
-    command: str
-
-
-def stages(device: str) -> list[Stage]:
-    """The tables come first, since they are short and the tests can fill any time."""
+def stages(device: str) -> dict[str, str]:
+    """Each one's arguments for Python. On the CPU, a few tests stand for the rest."""
     tables = f"benchmarks/run.py --device {device}"
     tests = "-m pytest -q --tb=short -p no:cacheprovider"
-    if device == "cuda":
-        tests += " -n 12 --dist load"
-        bridge = "tests/torch_bridge -k 'cuda-DEVICE or cuda-HOST or test_gpu'"
-        core = " ".join(f"tests/core/test_{x}.py" for x in ("norm", "clippers", "layers", "guard"))
-    else:
-        bridge = "tests/torch_bridge/test_streams.py -k 'DEVICE and general'"
-        core = "tests/core/test_norm.py -k float64_accumulation"
-    return [
-        Stage("jax-on-device.md", 50, f"{tables} --decide-on device --only bridge wrapper"),
-        Stage("jax-on-host.md", 50, f"{tables} --decide-on host --only bridge wrapper"),
-        Stage("optax.md", 120, f"{tables} --only optax guard"),
-        Stage("bridge-tests.txt", 140, f"{tests} {bridge}"),
-        Stage("core-tests.txt", 100, f"{tests} {core}"),
-    ]
+    core = " ".join(f"tests/core/test_{x}.py" for x in ("norm", "clippers", "layers", "guard"))
+
+    def pytest(on_gpu: str, rehearsal: str) -> str:
+        return f"{tests} -n 12 --dist load {on_gpu}" if device == "cuda" else f"{tests} {rehearsal}"
+
+    def route(name: str) -> str:
+        return pytest(f"{BRIDGE} -k cuda-{name}", f"{BRIDGE}/test_routes.py -k 'sgd and {name}'")
+
+    return {
+        "gpu-tests": pytest(f"{BRIDGE}/test_gpu.py", f"{BRIDGE}/test_waits.py -k drop-in"),
+        "plain-jax-tests": route("HOST"),
+        "cuda-jax-tests": route("DEVICE"),
+        "core-tests": pytest(core, f"{core} -k float64_accumulation"),
+        "plain-jax-tables": f"{tables} --decide-on host --only bridge stabilize wrapper",
+        "cuda-jax-tables": f"{tables} --decide-on device --only bridge stabilize wrapper",
+        "optax-tables": f"{tables} --only optax guard",
+    }
 
 
-def passes(stage: Stage, folder: Path, environment: dict[str, str]) -> bool:
+def passes(name: str, arguments: str, folder: Path, environment: dict[str, str]) -> bool:
     # `timeout` stops the whole process group, so no worker keeps the GPU.
-    command = ["timeout", "--kill-after=2", str(stage.seconds), sys.executable]
-    command += shlex.split(stage.command)
+    command = ["timeout", "--kill-after=2", str(SECONDS), sys.executable, *shlex.split(arguments)]
     start = time.perf_counter()
-    with (folder / stage.file).open("w") as file:
+    with (folder / f"{name}.txt").open("w") as file:
         code = subprocess.call(command, cwd=ROOT, env=environment, stdout=file, stderr=file)
     outcome = {0: "passed", 124: "RAN OUT OF TIME"}.get(code, "FAILED")
-    print(f"{stage.file}: {outcome} in {time.perf_counter() - start:.0f} s", flush=True)
+    print(f"{name}: {outcome} in {time.perf_counter() - start:.0f} s", flush=True)
     return code == 0
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", choices=stages("cuda"), default=list(stages("cuda")))
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses, on tiny work"
     )
@@ -68,5 +66,6 @@ if __name__ == "__main__":
         "FUNCLIP_TEST_DEVICE": arguments.device,
     }
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    results = [passes(x, arguments.folder, environment) for x in stages(arguments.device)]
+    commands = stages(arguments.device)
+    results = [passes(x, commands[x], arguments.folder, environment) for x in arguments.only]
     sys.exit(not all(results))

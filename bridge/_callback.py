@@ -4,6 +4,7 @@ import logging
 import os
 import uuid
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from funclip.bridge._compat.torch_amp import UNSCALED, Scaling, is_unscaled
 from funclip.bridge._compat.trainers import HIDDEN
 from funclip.bridge._distributed.collectives import mean_over_ranks, rank
 from funclip.bridge._engine.engine import Engine, Result
+from funclip.bridge._engine.fused import Fused
 from funclip.bridge._engine.options import (
     MAX_SKIPS,
     Options,
@@ -29,7 +31,7 @@ from funclip.bridge._engine.options import (
     record_folder,
     stabilizing_clipper,
 )
-from funclip.bridge._grads.devices import upload
+from funclip.bridge._grads.devices import is_host, upload
 from funclip.bridge._grads.gradients import plain
 from funclip.bridge._healing.driver import check_can_go_back
 from funclip.bridge._optimizer.stand_in import OptimizerWrapper, check_wrappable
@@ -76,6 +78,8 @@ class Callback(Accounts):
             heal=heal,
         )
         self._watches = []
+        self._stepping = ExitStack()  # what must be undone once the optimizer has stepped
+        self._step_is_next = True  # so no other callback can look at the gradients first
         self._losses: list[Tensor] = []  # of the backward passes that led to this step
         self._has_used_losses = False
 
@@ -123,9 +127,12 @@ class Callback(Accounts):
         return self._judges_loss or self._options.incidents
 
     def _log_line(self, is_written: bool) -> dict[str, Tensor]:
-        line = {k: x for k, x in self.metrics().items() if k.rpartition("/")[2] in _LOGGED}
+        """One that isn't written never waits, and so its limits and counts may lag."""
+        line: dict[str, Tensor] = {}
         for watch, recent in zip(self._watches, self._recent, strict=True):
-            line |= {watch.prefix + name: x for name, x in recent.metrics(is_written).items()}
+            every = watch.metrics(may_lag=not is_written)
+            logged = {k: x for k, x in every.items() if k.rpartition("/")[2] in _LOGGED}
+            line |= {watch.prefix + k: x for k, x in (logged | recent.metrics(is_written)).items()}
         return line
 
     def _end_step(self) -> None:
@@ -230,7 +237,11 @@ class Callback(Accounts):
             loss = mean_over_ranks(loss)  # bad data may reach one rank alone
         self._has_used_losses = True
         scaling = _unscale_(scaler, engine.owner)
-        result = watch.clip(scaling, loss, step=step)
+        # The host has no wait to spare, so there the weights stay the trainer's own to the bit.
+        fused = None if is_host(engine.state.device) else Fused([engine.owner], self._step_is_next)
+        result = watch.clip(scaling, loss, fused=fused, step=step)
+        if fused is not None:
+            self._stepping.enter_context(fused.lent(result.grad_scale, result.found_inf))
         loss_scale = None
         if scaler is not None and self._options.incidents:
             loss_scale = scaler.scale(torch.ones((), device=engine.state.device))
@@ -255,14 +266,16 @@ class _Recent:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
         self._counts = watch.counts()
+        self._last: dict[str, Tensor] = {}
         self._peak = torch.tensor(torch.nan)
 
     def add(self, norm: Tensor) -> None:
+        self._last = {"grad_norm": norm}
         finite = norm.nan_to_num(torch.nan, torch.nan)  # the others show as skips
         self._peak = torch.fmax(finite, self._peak)
 
     def metrics(self, restart: bool) -> dict[str, Tensor]:
-        counts, peak = self._watch.counts(), self._peak
+        counts, peak = self._watch.counts(may_lag=not restart), self._peak
         steps, clips, skips = (counts - self._counts.to(counts.device)).float()
         if restart:
             self._counts, self._peak = counts, torch.tensor(torch.nan)
@@ -270,7 +283,7 @@ class _Recent:
         line = {"grad_norm_max": peak, "recent_skips": skips, "recent_clip_rate": rate}
         if self._watch.engine.options.incidents:
             line["incidents"] = upload(np.array(self._watch.count_so_far(), "f"), counts.device)
-        return line
+        return line | self._last
 
 
 def several_passes_error(optimizer: Any) -> ValueError:

@@ -1,8 +1,8 @@
 """Replacements for the clipping functions of `torch.nn.utils`."""
 
 import itertools
+import math
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,8 +14,9 @@ from funclip.bridge._compat.torch_tensors import check_not_traced, is_traced
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._distributed.gradients import collect
 from funclip.bridge._distributed.groups import NO_GROUPS, Groups, ParamToGroups
-from funclip.bridge._engine.decision import Inputs, stateless_decider
+from funclip.bridge._engine.decision import Inputs
 from funclip.bridge._engine.errors import check_finite
+from funclip.bridge._engine.fixed import FixedLimit
 from funclip.bridge._grads.gradients import PartNorms, is_dtensor
 from funclip.bridge._grads.parameters import Tensors, as_list, distinct, parameter_list
 from funclip.bridge._operators import operands, operator
@@ -54,6 +55,7 @@ def clip_grad_norm_(
         - A parameter listed twice counts once, and gradients that share memory are each clipped as
           if alone. A negative or NaN limit, a spent iterator, and gradients in place of parameters
           are a ValueError.
+        - On an accelerator with float64 it never waits, and a CUDA graph can capture it.
         - It works inside `torch.compile(fullgraph=True)`, `make_fx` and `torch.func`; with DTensors
           or process groups it is a graph break. If all gradients are `meta` or fake, so is the
           norm. Your own JAX settings, such as a mesh or `debug_nans`, don't reach it.
@@ -190,8 +192,9 @@ def _run(
     norms = (
         gradients.norms(order) if total is None else PartNorms(total.reshape(1).to(gradients.dtype))
     )
-    inputs = Inputs(norms, limit=None if limit is None else np.array(limit))
-    answer, _ = stateless_decider(order)(inputs, None, gradients)
+    answer = FixedLimit(math.inf if limit is None else limit, order).answer(
+        Inputs(norms), gradients
+    )
     if error_if_nonfinite:
         check_finite(answer.read(), gradients, order, names=())
     if limit is not None:

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -47,7 +47,7 @@ class ClipCallback(Callback, TrainerCallback):
             raise RuntimeError("This callback needs a transformers.Trainer to call it.")
         check_versions(trainer)
         self._trainer = trainer
-        self._stepping = ExitStack()
+        self._stepping.close()  # if a run was interrupted in a step
         if trainer.is_deepspeed_enabled:
             raise ValueError(f"DeepSpeed {HIDDEN}")
         if self._options.track_examples:
@@ -63,6 +63,8 @@ class ClipCallback(Callback, TrainerCallback):
         # The other callbacks see clipped gradients, as they do under max_grad_norm.
         handler = trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+        hooks = (type(x).on_pre_optimizer_step for x in handler.callbacks[1:])
+        self._step_is_next = all(hook is TrainerCallback.on_pre_optimizer_step for hook in hooks)
         unpatch(trainer.optimizer)  # if a run was interrupted as it skipped
         patch(trainer, "log", self._log)
         if hasattr(trainer, GRAD_NORM):  # version 4 measures nothing when it doesn't clip

@@ -142,7 +142,7 @@ class ClipCallback(Callback, pl.Callback):
 
         self._is_stepping = True
         try:
-            with self._watches[0].stepping():
+            with self._watches[0].stepping(), self._stepping:
                 result = step(optimizer, model=model, closure=only_pass, **kwargs)
         except _Skipped:
             if (scaler := _scaler(model.trainer)) is not None:

@@ -3,6 +3,7 @@
 import logging.handlers
 import math
 from contextlib import nullcontext
+from copy import deepcopy
 
 import pytest
 import torch
@@ -10,10 +11,10 @@ import torch.distributed as dist
 from catalog import make
 from oracles import assert_close, true_norm
 from rank_cases import mesh, mine, whole
-from tensors import READS, batch, holding, mlp
+from tensors import batch, holding, mlp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.overrides import TorchFunctionMode
+from waits import Waits
 
 import funclip
 from funclip import bridge
@@ -202,18 +203,25 @@ def groups_of_the_same_ranks_may_be_listed_in_any_order():
     assert bridge.clip_grad_norm_(params, 9, param_to_pgs=dict(mine(pairs, pairs[::-1]))) == 5
 
 
-def under_fsdp2_even_a_fused_step_waits_once():
-    reads = []
-
-    class Counting(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            reads.extend(READS & {function.__name__})
-            return function(*args, **kwargs or {})
-
-    model = fully_shard(Experts(), mesh=mesh("dp"))
-    optimizer = bridge.stabilize(torch.optim.Adam(model.parameters(), fused=True), incidents=False)
-    model(batch(0)).square().sum().backward()
-    optimizer.step()
-    with Counting():
-        optimizer.step()
-    assert len(reads) == 1, reads
+def under_fsdp2_a_fused_step_skips_without_a_wait():
+    twin = Experts()
+    model = fully_shard(deepcopy(twin), mesh=mesh("dp"))
+    optimizer = bridge.stabilize(torch.optim.Adam(model.parameters(), 0.1, eps=0.1, fused=True))
+    plain = torch.optim.Adam(twin.parameters(), 0.1, eps=0.1)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        waits = Waits(monkeypatch)
+        for step in range(8):
+            optimizer.zero_grad()
+            model(batch(step)).square().sum().backward()
+            is_bad = step in (0, 7)
+            if is_bad and dist.get_rank() == 1:
+                next(model.parameters()).grad.to_local().fill_(math.nan)
+            # The ranks agree on the first step, and look at the weights when its NaN arrives.
+            assert waits.during(optimizer.step) == 0 or step in (0, 4)
+            if not is_bad:
+                plain.zero_grad()
+                twin(batch(step)).square().sum().backward()
+                torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
+                plain.step()
+    assert_close([p.full_tensor() for p in model.parameters()], list(twin.parameters()), 1e-4, 1e-6)
+    assert optimizer.metrics()["skipped_total"] == 2

@@ -43,6 +43,10 @@ def run_hooks(optimizer: Any, event: str, state_dict: Any = None) -> Any:
     return state_dict
 
 
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks)
+
+
 def is_updated_in_backward(parameter: object) -> bool:
     return hasattr(parameter, "_in_backward_optimizers")
 

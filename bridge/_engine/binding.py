@@ -17,6 +17,7 @@ from funclip.bridge._distributed.agreement import Agreement, agree
 from funclip.bridge._distributed.gradients import collect
 from funclip.bridge._distributed.groups import Groups
 from funclip.bridge._engine.decision import decider_for
+from funclip.bridge._engine.fixed import FixedLimit
 from funclip.bridge._engine.general import General
 from funclip.bridge._engine.options import Options
 from funclip.bridge._engine.parts import entries_for_parts, find_parts
@@ -32,6 +33,7 @@ class Binding:
     Attributes:
         general: runs a transformation that is no funclip clipper. `recipe` then only measures.
         agreement: what this rank wants measured; after `agree`, what all ranks do.
+        fixed_limit: if a step's answer needs no state.
         saved_by_part: the paths in a saved state that have entries for parts, and for which.
     """
 
@@ -78,6 +80,8 @@ class Binding:
         )
         own_parts = self.agreement.own_parts(groups) if groups.pipeline is not None else None
         self.decider = decider_for(self.policy, group_parts, own_parts)
+        is_plain = self.general is None and not self.sets_aside
+        self.fixed_limit = FixedLimit.of(self.policy) if is_plain else None
         self.saved_by_part = entries_for_parts(recipe, labels)
 
     @property

@@ -105,7 +105,7 @@ def _from_saved_form(form: PyTree, current: EngineState, binding: Binding) -> En
     on_host = state.read()
     return state.to(current.device)._replace(
         step_count=int(on_host.clip_state.step_count),
-        streak_bound=int(on_host.skip_state.skipped_streak) if on_host.skip_state else 0,
+        streak=int(on_host.skip_state.skipped_streak) if on_host.skip_state else 0,
     )
 
 

@@ -1,6 +1,5 @@
 """Step 3, decide. The decision is the core's: this brings it the norms, and reads its answer."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,14 +12,12 @@ from jax import Array
 from torch import Tensor
 
 from funclip._base.order import Order
-from funclip._base.parts import Norms, OneGroup
+from funclip._base.parts import Norms
 from funclip._observe.metrics import skip_metrics
 from funclip._steps.combine import summarize
 from funclip._steps.decide import Clipping, decide
-from funclip._steps.limits import Factor, TrustedRule
+from funclip._steps.limits import Factor
 from funclip._steps.policy import Policy, State
-from funclip._transforms.clipper import Recipe
-from funclip.bridge._engine.options import TORCH_EPS
 from funclip.bridge._grads.devices import Vector
 from funclip.bridge._grads.dlpack import call_xla
 from funclip.bridge._grads.gradients import Gradients, PartNorms
@@ -32,7 +29,6 @@ class Inputs(NamedTuple):
     """All that crosses to XLA."""
 
     norms: PartNorms  # without the loss scale
-    limit: Vector | None = None  # for the drop-ins, which have no state to keep one in
     loss: Tensor | None = None
     loss_scale: Tensor | None = None  # if it is still in the gradients
     found_inf: Tensor | None = None  # by a loss scaler
@@ -49,12 +45,11 @@ class Verdict(NamedTuple):
     clip_threshold: float
     skipped: float
     skipped_for_loss: float
-    skipped_streak: float
     bad_limit: float
 
 
 class Answer(NamedTuple):
-    """All that comes back. It stays on an accelerator that XLA runs on, until it is `read`."""
+    """All that comes back. What an accelerator has computed stays there, until it is `read`."""
 
     verdict: Vector  # the fields of a Verdict
     limits: Vector  # the clipper's, and then each group's
@@ -91,33 +86,27 @@ class Decider:
         self._policy, self._groups, self._own_parts = policy, dict(groups), own_parts
         self._program = jax.jit(self._decide)
 
-    def __call__(self, inputs: Inputs, state: Any, gradients: Gradients) -> tuple[Answer, Any]:
-        """The state is a `State`, or None for the drop-ins."""
-        if gradients.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "A CUDA graph can't capture funclip's decision, which runs in XLA: replays would "
-                "not clip. Capture the forward and backward passes, and clip outside the graph."
-            )
-        vector, state = call_xla(self._program, inputs, state, gradients.device, gradients.float64)
+    def __call__(
+        self, inputs: Inputs, state: State, device: torch.device, float64: bool
+    ) -> tuple[Answer, State]:
+        vector, state = call_xla(self._program, inputs, state, device, float64)
         limits_start = len(Verdict._fields)
         factor_start = limits_start + 1 + len(self._groups)
         value, shift = vector[factor_start:].reshape(2, -1)
         limits = vector[limits_start:factor_start]
         return Answer(vector[:limits_start], limits, Factor(value, shift)), state
 
-    def _decide(self, inputs: Any, state: State | None) -> tuple[Array, State | None]:
+    def _decide(self, inputs: Any, state: State) -> tuple[Array, State]:
         """The answer is one vector, since each array that crosses takes as long as the rest."""
         norms = as_norms(inputs.norms, self._policy.order, self._groups)
         if inputs.aside_norms is not None:
             norms = norms.with_aside(jnp.isfinite(inputs.aside_norms).all())
         dtype = norms.total.dtype
-        old = state or State(Recipe(self._policy).init_parts([], [], dtype))
-        extra = {"limit": inputs.limit, "value": inputs.loss}
         decision, new = decide(
             self._policy,
             norms,
-            old._replace(loss_scale=inputs.loss_scale),
-            {name: x for name, x in extra.items() if x is not None},
+            state._replace(loss_scale=inputs.loss_scale),
+            {} if inputs.loss is None else {"value": inputs.loss},
             overflowed=None if inputs.found_inf is None else inputs.found_inf.any(),
             already_unscaled=True,
         )
@@ -129,14 +118,13 @@ class Decider:
             "clip_threshold": new.clip_state.clip_threshold,
             "skipped": decision.skipped,
             "skipped_for_loss": 0 if new.loss_state is None else skip_metrics(new)["skipped_loss"],
-            "skipped_streak": 0 if new.skip_state is None else new.skip_state.skipped_streak,
             "bad_limit": decision.bad_limit,
         }
         clipping = decision.clipping
         limits = [x.limit.max() for x in (clipping, *clipping.groups.values())]
         fields = *map(verdict.get, Verdict._fields), *limits, *self._factor(clipping)
         answer = jnp.concatenate([jnp.asarray(x, dtype).ravel() for x in fields])
-        return answer, None if state is None else new._replace(loss_scale=None)
+        return answer, new._replace(loss_scale=None)
 
     def _factor(self, clipping: Clipping) -> Factor[Array]:
         factor = clipping.factor
@@ -162,20 +150,6 @@ def decider_for(policy: Policy, groups: GroupParts, own_parts: range | None) -> 
     """
     make = _shared_decider if policy.has_only_our_rules else Decider
     return make(policy, groups, own_parts)
-
-
-@lru_cache(maxsize=8)
-def stateless_decider(order: Order) -> Decider:
-    """For the drop-ins. The limit is an input, so that a new one compiles nothing."""
-    given = TrustedRule(lambda _: (), lambda norm, state, params, limit=math.inf: (limit, state))
-    return Decider(Policy(OneGroup(), given, order, TORCH_EPS))
-
-
-def total_norm(gradients: Gradients, order: Order) -> Tensor:
-    if gradients.shape_only is not None:
-        return gradients.shape_only
-    answer, _ = stateless_decider(order)(Inputs(gradients.norms(order)), None, gradients)
-    return answer.norm(gradients)
 
 
 def as_norms(parts: Any, order: Order, groups: Mapping[str, Sequence[int]] = {}) -> Norms:

@@ -20,14 +20,15 @@ from funclip.bridge._distributed.groups import NO_GROUPS, Groups
 from funclip.bridge._engine import checkpoint, elementwise
 from funclip.bridge._engine.binding import Binding
 from funclip.bridge._engine.buffers import Buffers, Outcome
-from funclip.bridge._engine.decision import Answer, Inputs, Verdict, total_norm
+from funclip.bridge._engine.decision import Answer, Inputs, Verdict
 from funclip.bridge._engine.errors import blame_own, blame_parts, check_finite, not_finite
+from funclip.bridge._engine.fixed import total_norm
 from funclip.bridge._engine.fused import Fused, as_grad_scale
 from funclip.bridge._engine.in_backward import InBackward
 from funclip.bridge._engine.options import Options
 from funclip.bridge._engine.parts import new_names
 from funclip.bridge._engine.state import EngineState
-from funclip.bridge._grads.devices import upload
+from funclip.bridge._grads.devices import can_decide_in_torch, decides_on, is_host, upload
 from funclip.bridge._grads.dlpack import running_on
 from funclip.bridge._grads.gradients import Gradients, PartNorms, any_float64, plain
 from funclip.bridge._grads.parameters import Owner, parameters_by_id, parameters_by_name
@@ -67,7 +68,7 @@ class Engine:
     binding: Binding
     state: EngineState
     buffers: Buffers | None
-    _earlier_core: object  # the state that the last call of `clip` began with
+    _earlier_count: int | None  # of the state that the last call of `clip` began with
     _in_backward: InBackward | None  # until the first step has checked them
 
     def __init__(
@@ -126,24 +127,22 @@ class Engine:
         if fused is not None and not fused.takes(gradients):
             fused = None
         self._check(parameters, gradients, scaling, fused)
-        if gradients.device != state.device:  # the model has moved
-            state = state.to(gradients.device)
+        if (gradients.device, gradients.float64) != (state.device, state.float64):  # it has moved
+            state = state.settled().to(gradients.device)._replace(float64=gradients.float64)
+
+        # To skip, the host must wait for the verdict, unless a fused step can take it unread.
+        may_skip = self._may_skip(scaling)
+        fused_skips = fused is not None and not is_host(gradients.device) and fused.can_skip()
+        must_read = self.options.error_if_nonfinite or (may_skip and not fused_skips)
 
         # Measure and combine, and then decide.
         inputs = self._measure(parameters, gradients, scaling, loss)
-        answer, core = binding.decider(inputs, state.core, gradients)
-        # To skip, the host must wait for the verdict, unless a fused step can take it unread.
-        may_skip = self._may_skip(scaling)
-        fused_can_skip = not answer.is_on_host and fused is not None and fused.can_skip()
-        host_skips = may_skip and not fused_can_skip
-        verdict = self._read_if_needed(answer, gradients, host_skips)
+        answer, state = self._decide(inputs, state, gradients, must_read)
+        verdict = None
+        if must_read or answer.is_on_host or self._may_stall(state):
+            verdict = self._read(answer, gradients)
+            state = state.settled()
         is_skipped = verdict is not None and bool(verdict.skipped)
-        state = state._replace(
-            core=core,
-            float64=gradients.float64,
-            step_count=state.step_count + 1,
-            streak_bound=state.streak_bound + 1 if verdict is None else int(verdict.skipped_streak),
-        )
         stall = self._stall_error(state, gradients, inputs.norms) if is_skipped else None
 
         # Apply.
@@ -151,7 +150,7 @@ class Engine:
         if not binding.clips_by_norm:
             state = self._clip_otherwise_(parameters, gradients, answer, state, scaling)
         elif not is_skipped:
-            if fused is not None and self._has_one_factor():
+            if fused is not None and fused.folds(gradients) and self._has_one_factor():
                 grad_scale = as_grad_scale(answer.factor, gradients)
             if grad_scale is None:
                 gradients.scale_(answer.factor)
@@ -160,10 +159,10 @@ class Engine:
         loss = loss if inputs.loss is None else inputs.loss
         if self.buffers is not None and not self.buffers.is_idle():
             # The wrapper sets the state back for each further call of a closure.
-            is_same_step = self.state.core is self._earlier_core
+            is_same_step = self.state.step_count == self._earlier_count
             outcome = _outcome(answer, verdict, loss)
             self.buffers.settle(outcome, scaling.has_scaler, is_same_step)
-        self._earlier_core = self.state.core
+        self._earlier_count = self.state.step_count
         self.state, self.has_stepped = state, True
         if self.options.log_every and state.step_count % self.options.log_every == 0:
             log_line(rank(), state.step_count, self.metrics())
@@ -198,14 +197,15 @@ class Engine:
         parameters = self.parameters()
         return scaling._replace(found_inf=self.binding.peers(parameters).largest(scaling.found_inf))
 
-    def metrics(self) -> dict[str, Tensor]:
-        metrics = self.state.metrics(self.binding.general is not None, self.options.has_optimizer)
+    def metrics(self, may_lag: bool = False) -> dict[str, Tensor]:
+        state = self.state if may_lag else self.state.decided()
+        metrics = state.metrics(self.binding.general is not None, self.options.has_optimizer)
         if "clip_scale" in metrics and self.is_sgd():
             metrics["step_scale"] = metrics["clip_scale"]
         return metrics
 
     def leaf_norms(self) -> dict[str, Tensor]:
-        state, general = self.state, self.binding.general
+        state, general = self.state.decided(), self.binding.general
         names, norms = self.binding.part_names, state.core.clip_state.leaf_grad_norms
         with running_on(state.device, state.float64):
             if general is not None:
@@ -227,12 +227,12 @@ class Engine:
 
     def state_dict(self) -> dict[str, Any]:
         self.parameters()
-        return checkpoint.save(self.state, self.binding, self.binding.names)
+        return checkpoint.save(self.state.decided(), self.binding, self.binding.names)
 
     def load(self, saved: Mapping[str, Any]) -> EngineState:
         """A state to put in place. A `state_dict` that doesn't fit is refused."""
         float64 = any_float64(self.parameters()) or self.state.float64  # after model.double()
-        return checkpoint.load(saved, self.state._replace(float64=float64), self.binding)
+        return checkpoint.load(saved, self.state.settled()._replace(float64=float64), self.binding)
 
     def bad_weights(self) -> list[str]:
         """Those that train, and are not finite. This waits for the device."""
@@ -248,6 +248,11 @@ class Engine:
     ) -> None:
         binding = self.binding
         binding.policy.check_limits_unchanged()
+        if gradients.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A CUDA graph can't capture a clipper that keeps a state: replays would not move "
+                "it. Capture bridge.clip_grad_norm_ with the plain optimizer instead."
+            )
         if self._in_backward is not None:
             self._in_backward.check(dict(binding.measured(list(self._named(parameters).items()))))
             self._in_backward = None
@@ -257,7 +262,7 @@ class Engine:
             elementwise.check(binding, parameters, gradients.float64)
         if scaling.scale is not None and torch.float16 in gradients.dtypes:
             # Only a fused step unscales in float32.
-            is_folded = fused is not None and self._has_one_factor()
+            is_folded = fused is not None and fused.folds(gradients) and self._has_one_factor()
             if not is_folded or gradients.shared_slots():
                 raise ValueError(
                     "float16 gradients can't be unscaled: keep the weights in float32."
@@ -285,21 +290,35 @@ class Engine:
             loss_scale=scaling.scale,
             stage_sizes=agreement.stage_sizes(),
         )
-        return Inputs(norms, None, judged_loss, scaling.scale, scaling.found_inf, aside_norms)
+        return Inputs(norms, judged_loss, scaling.scale, scaling.found_inf, aside_norms)
+
+    def _decide(
+        self, inputs: Inputs, state: EngineState, gradients: Gradients, must_read: bool
+    ) -> tuple[Answer, EngineState]:
+        """Where XLA would make the host wait, a fixed limit does without, and the state follows.
+
+        The two may round differently, so nothing that differs between ranks may choose here.
+        """
+        binding = self.binding
+        device = gradients.device
+        spares_a_wait = can_decide_in_torch(device) and not decides_on(device) and not must_read
+        if binding.fixed_limit is not None and spares_a_wait:
+            answer = binding.fixed_limit.answer(inputs, gradients)
+            return answer, state._replace(behind=binding.decider).after(answer, inputs)
+        state = state.decided()
+        answer, core = binding.decider(inputs, state.core, device, gradients.float64)
+        return answer, state._replace(core=core).after(answer)
 
     def _may_skip(self, scaling: Scaling) -> bool:
         policy = self.binding.policy
         may_be_bad = policy.skip_rule is not None or scaling.has_scaler or not policy.is_trusted
         return self.options.has_optimizer and may_be_bad
 
-    def _read_if_needed(
-        self, answer: Answer, gradients: Gradients, host_skips: bool
-    ) -> Verdict | None:
-        """The one place where a step may wait for a device."""
+    def _may_stall(self, state: EngineState) -> bool:
         most = self.options.skipping.max_in_a_row
-        may_stall = most is not None and self.state.streak_bound + 1 >= most
-        if not (answer.is_on_host or host_skips or may_stall or self.options.error_if_nonfinite):
-            return None
+        return most is not None and state.streak + len(state.late) >= most
+
+    def _read(self, answer: Answer, gradients: Gradients) -> Verdict:
         verdict = answer.read()
         if self.options.error_if_nonfinite:
             check_finite(verdict, gradients, self.binding.policy.order, self.binding.own_part_names)
@@ -311,13 +330,13 @@ class Engine:
         self, state: EngineState, gradients: Gradients, norms: PartNorms
     ) -> RuntimeError | None:
         binding, most = self.binding, self.options.skipping.max_in_a_row
-        if most is None or state.streak_bound < most:
+        if most is None or state.streak < most:
             return None
         if binding.agreement.by_part:  # and so of all ranks
             detail = blame_parts(binding.part_names, norms.values)
         else:
             detail = blame_own(gradients, binding.policy.order, binding.own_part_names)
-        return streak_error(state.streak_bound, state.read(), detail, self.bad_weights())
+        return streak_error(state.streak, state.read(), detail, self.bad_weights())
 
     def _has_one_factor(self) -> bool:
         policy = self.binding.policy
@@ -353,7 +372,7 @@ class Engine:
 
     def _start(self) -> None:
         self.has_stepped = False
-        self._earlier_core = None
+        self._earlier_count = None
         self.buffers = None if self.model is None else Buffers(self.model)
 
     def _bind(
@@ -369,6 +388,7 @@ class Engine:
 
     def _follow(self, named: dict[str, Tensor]) -> None:
         """Move the state to parameters that were replaced, renamed, reordered or added to."""
+        self.state = self.state.decided()
         old, is_as_many = self.binding, len(named) == len(self.binding.names)
         if not is_as_many:
             self.check_can_grow()

@@ -4,12 +4,16 @@ These optimizers divide each gradient by their `grad_scale` attribute, write it 
 if `found_inf` is set. That is how GradScaler drives them.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from funclip._steps.limits import Factor
 from funclip.bridge._compat.torch_amp import SCALER_ATTRIBUTES
+from funclip.bridge._compat.torch_optim import has_step_pre_hooks
 from funclip.bridge._distributed.gradients import DistributedGradients
 from funclip.bridge._grads.devices import Vector, upload
 from funclip.bridge._grads.gradients import Gradients
@@ -19,18 +23,27 @@ _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)  # subclasses 
 
 
 class Fused:
-    """The optimizers that are about to step."""
+    """The optimizers that are about to step.
 
-    def __init__(self, optimizers: list[Optimizer]) -> None:
+    Args:
+        is_next: whether nothing else may look at the gradients first.
+    """
+
+    def __init__(self, optimizers: list[Any], is_next: bool = True) -> None:
         self.optimizers = optimizers
+        self._is_next = is_next
+
+    def folds(self, gradients: Gradients) -> bool:
+        """Whether the factor can wait for their step. If not, they get only the verdict."""
+        has_dtensors = isinstance(gradients, DistributedGradients) and bool(gradients.meshes)
+        is_watched = any(map(has_step_pre_hooks, self.optimizers))
+        return self._is_next and not is_watched and not has_dtensors
 
     def takes(self, gradients: Gradients) -> bool:
         """Whether all of them would heed those attributes."""
-        has_dtensors = isinstance(gradients, DistributedGradients) and bool(gradients.meshes)
         return (
             all(type(optimizer) in _FUSABLE for optimizer in self.optimizers)
             and all(group.get("fused") for o in self.optimizers for group in o.param_groups)
-            and not has_dtensors
             and not gradients.float64  # grad_scale is a float32
             and all(kind.layout == torch.strided for kind in gradients.kinds)
             # On MPS they ignore grad_scale before torch 2.13.
@@ -52,6 +65,17 @@ class Fused:
             if value is not None:
                 for optimizer in self.optimizers:
                     setattr(optimizer, name, value)
+
+    @contextmanager
+    def lent(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> Iterator[None]:
+        """For a step that a trainer takes, whose loss scaler would overwrite them."""
+        with ExitStack() as stack:
+            stack.callback(self.release)
+            self.lend(grad_scale, found_inf)
+            for optimizer in self.optimizers if found_inf is not None else ():
+                hook = optimizer.register_step_pre_hook(lambda *_: self.lend(grad_scale, found_inf))
+                stack.callback(hook.remove)
+            yield
 
     def release(self) -> None:
         for optimizer in self.optimizers:

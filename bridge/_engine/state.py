@@ -14,8 +14,17 @@ from funclip._base.states import ClipState, states_of
 from funclip._base.trees import PyTree
 from funclip._observe.metrics import metrics, skip_metrics, state_metrics
 from funclip._steps.policy import State
+from funclip.bridge._engine.decision import Answer, Decider, Inputs
+from funclip.bridge._grads.arriving import LAG, Arriving
 from funclip.bridge._grads.devices import float64_home, upload
 from funclip.bridge._grads.dlpack import running_on, to_torch
+
+
+class _Late(NamedTuple):
+    """What an accelerator sends of a step."""
+
+    skipped: Tensor
+    inputs: Inputs | None  # if `core` has yet to see them
 
 
 class EngineState(NamedTuple):
@@ -26,7 +35,9 @@ class EngineState(NamedTuple):
         general: that of a transformation on the general path.
         device: of the gradients. The arrays are where XLA decides for that.
         step_count: a copy of the core's, which the host has without waiting.
-        streak_bound: no more steps than this can have been skipped in a row.
+        streak: how many steps in a row were skipped, up to the `late` ones.
+        late: the last steps, whose verdicts an accelerator is still sending.
+        behind: if `core` has not seen those either, what will move it as they arrive.
     """
 
     core: State
@@ -34,7 +45,35 @@ class EngineState(NamedTuple):
     device: torch.device
     float64: bool
     step_count: int = 0
-    streak_bound: int = 0
+    streak: int = 0
+    late: tuple[Arriving[_Late], ...] = ()
+    behind: Decider | None = None
+
+    def after(self, answer: Answer, inputs: Inputs | None = None) -> Self:
+        """With one more step, whose `inputs` are given if `core` has not seen them."""
+        state = self._replace(step_count=self.step_count + 1)
+        if answer.is_on_host:
+            return state._replace(streak=self.streak + 1 if answer.read().skipped else 0)
+        step = Arriving(_Late(answer.unread("skipped"), inputs), self.device)
+        return state._replace(late=(*self.late, step)).settled(but=LAG)
+
+    def settled(self, but: int = 0) -> Self:
+        """With the late steps, `but` for so many of the last. It waits for those that it takes."""
+        core = self.core
+        streak = self.streak
+        count = max(0, len(self.late) - but)
+        for step in self.late[:count]:
+            skipped, inputs = step.wait()
+            streak = streak + 1 if skipped else 0
+            if self.behind is not None and inputs is not None:
+                _, core = self.behind(inputs, core, self.device, self.float64)
+        late = self.late[count:]
+        behind = self.behind if late else None
+        return self._replace(core=core, streak=streak, late=late, behind=behind)
+
+    def decided(self) -> Self:
+        """With a `core` that has seen every step. It waits only if that is behind."""
+        return self if self.behind is None else self.settled()
 
     def to(self, device: torch.device) -> Self:
         with running_on(device, float64=True) as jax_device:

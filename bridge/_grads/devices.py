@@ -45,6 +45,11 @@ def decides_on(device: torch.device) -> bool:
     return accelerator is not None and accelerator.runs_xla
 
 
+def can_decide_in_torch(device: torch.device) -> bool:
+    """Whether this is an accelerator whose norms stay on it."""
+    return not is_host(device) and has_float64(device)
+
+
 def has_float64(device: torch.device) -> bool:
     accelerator = accelerator_of(device)
     return accelerator is None or accelerator.has_float64

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -51,17 +51,18 @@ def call_xla(
         dtype = torch.float64 if float64 else torch.float32
         return to_jax(upload(vector, device).to(dtype), device)
 
-    def on_host(vector: Vector) -> np.ndarray:
-        values = vector.numpy(force=True) if isinstance(vector, Tensor) else vector
-        return values.astype(np.float64 if float64 else np.float32)
-
     with running_on(device, float64), np.errstate(over="ignore"):
         if decides_on(device):
             arrays = jax.tree.map(on_device, vectors)
             result, state = program(arrays, state)
             return to_torch([result], device, inputs=arrays)[0], state
-        result, state = program(jax.tree.map(on_host, vectors), state)
+        result, state = program(jax.tree.map(partial(on_host, float64=float64), vectors), state)
         return np.array(result), state
+
+
+def on_host(vector: Vector, float64: bool) -> np.ndarray:
+    values = vector.numpy(force=True) if isinstance(vector, Tensor) else vector
+    return values.astype(np.float64 if float64 else np.float32)
 
 
 class running_on:

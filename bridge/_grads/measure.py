@@ -226,7 +226,8 @@ def _join(
     """From the norms of pieces to those of their `count` owners."""
     if len(norms) == 1 and owners == list(range(count)):
         return norms[0].to(device)
-    every = torch.cat([*(upload(x, device) for x in norms), upload(np.array([ABSENT]), device)])
+    absent = torch.full((1,), ABSENT, dtype=torch.float64, device=device)
+    every = torch.cat([*(upload(x, device) for x in norms), absent])
     if count == 1:
         return order.combine(every, 0, torch)[None]
     # A table with a column for each owner. Its gaps point to the ABSENT at the end.

@@ -46,6 +46,9 @@ def multiply_(tensors: list[Tensor], by: Vector, foreach: bool | None = None) ->
         factors = by.to(first.device, dtype)
         if together and len(by) == 1 and first.dtype == torch.float16:
             return foreach_mul_float16_(tensors, factors)
+        if together and len(by) == 1 and first.dtype == torch.bfloat16:
+            # The multi-tensor kernel takes a factor only in the tensors' dtype, as in torch's clip.
+            return foreach_mul_(tensors, factors[0].bfloat16())
         if first.itemsize == 2:  # CUDA would round a factor without dimensions to half precision
             tensors = list(map(torch.atleast_1d, tensors))
             factors = factors.expand(len(tensors))[:, None]

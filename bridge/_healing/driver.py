@@ -12,8 +12,8 @@ from funclip._incidents.trial import Trial
 from funclip.bridge._compat.torch_modules import Call, Watcher, watch
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._engine.engine import Engine
+from funclip.bridge._grads.arriving import Arriving
 from funclip.bridge._grads.devices import is_host
-from funclip.bridge._grads.dlpack import record_event
 from funclip.bridge._healing.weights import Copy, Weights
 
 # Their steps are in proportion to the rate, and they keep no copy of the weights.
@@ -47,7 +47,7 @@ class Driver(Watcher):
         self.held: dict[str, float] = {}  # the metrics of the last step, if healing skipped it
         self.trial: Trial | None = None  # that the last step ended
         self._step = 0
-        self._unread: tuple[int, Tensor, torch.Event] | None = None
+        self._unread: tuple[int, Arriving[Tensor]] | None = None
         self._present: Copy | None = None
         self._swapped: set[int] = set()  # the parameters and modules that have earlier weights
         self._outermost: Call | None = None
@@ -147,12 +147,11 @@ class Driver(Watcher):
         device = self._engine.state.device
         if is_host(device):
             return self.healing.follow(step, float(loss), may_skip=True)
-        sent = loss.to(device).to("cpu", non_blocking=True, copy=True)
-        unread, self._unread = self._unread, (step, sent, record_event(device))
+        unread = self._unread
+        self._unread = step, Arriving(loss, device)
         if unread is not None:
-            its_step, its_loss, arrival = unread
-            arrival.synchronize()
-            self.healing.follow(its_step, its_loss.numpy().item(), may_skip=False)
+            its_step, its_loss = unread
+            self.healing.follow(its_step, float(its_loss.wait()), may_skip=False)
         if self.healing.is_in_trial:
             self._unread = None
         return False

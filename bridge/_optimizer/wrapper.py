@@ -32,8 +32,8 @@ from funclip.bridge._compat.trainers import (
 )
 from funclip.bridge._distributed.gradients import collect
 from funclip.bridge._distributed.groups import Groups, ParamToGroups
-from funclip.bridge._engine.decision import total_norm
 from funclip.bridge._engine.engine import Engine
+from funclip.bridge._engine.fixed import total_norm
 from funclip.bridge._engine.fused import Fused
 from funclip.bridge._engine.options import (
     MAX_SKIPS,

@@ -18,13 +18,12 @@ from funclip._run.scan import reading
 from funclip.bridge._distributed.collectives import rank
 from funclip.bridge._engine.decision import Verdict
 from funclip.bridge._engine.engine import Engine, Figures
+from funclip.bridge._grads.arriving import LAG, send
 from funclip.bridge._grads.devices import Vector
 from funclip.bridge._grads.dlpack import record_event
 from funclip.bridge._grads.gradients import plain
 from funclip.bridge._grads.parameters import uncompiled
 from funclip.bridge._suspects.tracker import Measured, Tracker, without_overflows
-
-_LAG = 4  # steps; by then the device has long sent what we read
 
 
 class Context(NamedTuple):
@@ -84,14 +83,14 @@ class Arrivals:
     def add(self, figures: Figures, context: Context) -> None:
         is_read = figures.verdict is not None  # so the device is done, and a copy doesn't wait
         device = figures.norms.device
-        send = partial(_send, device, is_read)
+        copy = partial(_copy, device, is_read)
         verdict = figures.answer.verdict
-        verdict = send(verdict) if isinstance(verdict, Tensor) else verdict
-        loss = send(plain(figures.loss)) if isinstance(figures.loss, Tensor) else figures.loss
-        norms = send(figures.norms)
+        verdict = copy(verdict) if isinstance(verdict, Tensor) else verdict
+        loss = copy(plain(figures.loss)) if isinstance(figures.loss, Tensor) else figures.loss
+        norms = copy(figures.norms)
         arrival = None if is_read else record_event(device)
         self._count += 1
-        self._due = self._count if is_read else max(self._due, self._count - _LAG)
+        self._due = self._count if is_read else max(self._due, self._count - LAG)
         self._sent.append(_Sent(verdict, norms, loss, arrival, context, self._count))
 
     def look(self, is_scaled: bool, loss_scale: Tensor | None, device: torch.device) -> None:
@@ -101,9 +100,9 @@ class Arrivals:
         if has_more and self._sent and self._sent[-1].examples is None:
             last = self._sent.pop()
             is_read = last.arrival is None
-            send = partial(_send, device, is_read)
-            examples = None if self._tracker is None else self._tracker.measure(loss_scale, send)
-            scale = None if loss_scale is None else send(loss_scale)
+            copy = partial(_copy, device, is_read)
+            examples = None if self._tracker is None else self._tracker.measure(loss_scale, copy)
+            scale = None if loss_scale is None else copy(loss_scale)
             arrival = None if is_read else record_event(device)
             self._sent.append(last._replace(examples=examples, loss_scale=scale, arrival=arrival))
         while self._sent and self._sent[0].number <= self._due:
@@ -174,7 +173,5 @@ def _metrics(verdict: Verdict, loss: Tensor | float | None, context: Context) ->
     return metrics | dict(context.healing)
 
 
-def _send(device: torch.device, is_read: bool, tensor: Tensor) -> Tensor:
-    """A copy on the host. It goes by way of `device`, whose stream the step's event follows."""
-    tensor = tensor.detach() if is_read or tensor.is_cpu else tensor.detach().to(device)
-    return tensor.to("cpu", non_blocking=not is_read, copy=True)
+def _copy(device: torch.device, is_read: bool, tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True) if is_read else send(device, tensor)

@@ -1,6 +1,5 @@
 """Steps an engine for the wrapper or a callback, and tells what it did. Rank 0 warns for all."""
 
-import logging
 import math
 import threading
 import weakref
@@ -13,8 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funclip._incidents.pinned import PinnedNorms
-from funclip._incidents.words import RUNNING_STATISTICS
 from funclip._recording.journal import Bookmark, Journal
 from funclip._steps.limits import Factor
 from funclip.bridge._compat.torch_amp import UNSCALED, Scaling
@@ -31,6 +28,7 @@ from funclip.bridge._grads.gradients import is_dtensor
 from funclip.bridge._healing.driver import Driver
 from funclip.bridge._suspects.tracker import Tracker
 from funclip.bridge._watch.arrivals import Arrivals, Context
+from funclip.bridge._watch.hints import Hints
 
 
 class Loaded(NamedTuple):
@@ -56,7 +54,7 @@ class Watch:
         self._journal = Journal(folder, prefix, group, bool(options.rl))
         self._arrivals = Arrivals(self._journal, engine, self.tracker)
         self.healer = Driver(engine, options.examples_from == "calls") if options.heal else None
-        self._hints = _Hints(tells_of_a_skip=options.skipping.is_unasked)
+        self._hints = Hints(tells_of_a_skip=options.skipping.is_unasked)
         self._lock = threading.RLock()  # another thread may ask for the history
         weakref.finalize(self, self._journal.write)  # a plain loop doesn't say when it is done
 
@@ -90,8 +88,8 @@ class Watch:
             with self._lock:
                 number = step or engine.state.step_count + self._journal.held
                 self._arrivals.add(figures, self._context(number, figures))
-        elif figures.verdict is not None:
-            self._hints.read(figures.verdict, scaling.has_scaler, engine.buffers is not None)
+        elif rank() == 0:
+            self._hints.add(figures, scaling.has_scaler, engine.buffers is not None)
         if figures.stall is not None:
             raise figures.stall
         return result
@@ -103,8 +101,8 @@ class Watch:
         with self._lock:
             self._arrivals.look(scaling.has_scaler, loss_scale, self.engine.state.device)
 
-    def metrics(self) -> dict[str, Tensor]:
-        metrics = self.engine.metrics()
+    def metrics(self, may_lag: bool = False) -> dict[str, Tensor]:
+        metrics = self.engine.metrics(may_lag)
         if self.healer is None:
             return metrics
         healing: dict[str, Any] = self.healer.metrics()
@@ -114,9 +112,9 @@ class Watch:
         device = metrics["grad_norm"].device
         return metrics | {k: upload(torch.as_tensor(x).float(), device) for k, x in healing.items()}
 
-    def counts(self) -> Tensor:
+    def counts(self, may_lag: bool = False) -> Tensor:
         """Of steps, clipped steps and skipped steps."""
-        counts = self.engine.state.counts()
+        counts = (self.engine.state if may_lag else self.engine.state.decided()).counts()
         held = self._journal.held
         return counts + upload(np.array([held, 0, held]), counts.device) if held else counts
 
@@ -212,7 +210,7 @@ class Watch:
         if engine.buffers is not None and not engine.buffers.is_idle():
             outcome = Outcome(torch.tensor(is_undone), torch.tensor(False), is_known_taken=False)
             engine.buffers.settle(outcome, has_scaler=True, is_same_step=False)
-        verdict = Verdict(self._held_norm, 0, 0, math.nan, math.nan, 1, 1, 0, 0)
+        verdict = Verdict(self._held_norm, 0, 0, math.nan, math.nan, 1, 1, 0)
         answer = Answer(np.array(verdict), np.zeros(0), Factor(np.ones(1), np.ones(1)))
         figures = Figures(answer, verdict, torch.zeros(0), loss, has_all_gradients=True, stall=None)
         with self._lock:
@@ -247,23 +245,3 @@ class Watch:
             keeps_buffers=engine.buffers is not None,
             healing={} if self.healer is None else self.healer.metrics(),
         )
-
-
-class _Hints:
-    """Without incidents, two things that the user would not otherwise learn. Each is told once."""
-
-    def __init__(self, tells_of_a_skip: bool) -> None:
-        self._pinned, self._tells_of_a_skip = PinnedNorms(), tells_of_a_skip
-
-    def read(self, verdict: Verdict, is_scaled: bool, keeps_buffers: bool) -> None:
-        if rank() != 0:
-            return
-        self._pinned.read(verdict.grad_norm)
-        if self._tells_of_a_skip and verdict.skipped and not is_scaled:
-            self._tells_of_a_skip = False
-            logging.getLogger("funclip").warning(
-                "funclip: a step was skipped, since its gradient norm was %.3g. To be told of the "
-                "next ones, pass incidents=True. %s",
-                verdict.grad_norm,
-                "" if keeps_buffers else RUNNING_STATISTICS,
-            )

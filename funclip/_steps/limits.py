@@ -37,6 +37,8 @@ Rule: TypeAlias = optax.GradientTransformationExtraArgs
 class TrustedRule(Rule):
     """A rule that can't give a negative or NaN limit, so nobody need wait to see if it did."""
 
+    constant: Any = None  # the limit, if it never moves
+
 
 class MutableRule(TrustedRule):
     """A limit given as an array that can be changed in place. A compiled step wouldn't see that."""
@@ -77,13 +79,20 @@ def as_rule(name: str, limit: Limit, max_ndim: int = 0, signed: bool = False) ->
     constant = _constant(fixed)
     if is_mutable:
         constant = MutableRule(*constant)
+        constant.constant = fixed
         constant.check_unchanged = partial(_check_unchanged, name, limit, fixed.tolist())
     return constant
 
 
 @shared
 def _constant(limit: ArrayLike) -> Rule:
-    return rule(lambda _: (), lambda _, state: (limit, state))
+    made = rule(lambda _: (), lambda _, state: (limit, state))
+    made.constant = limit
+    return made
+
+
+def constant_of(limit_rule: Rule | None) -> Any:
+    return limit_rule.constant if isinstance(limit_rule, TrustedRule) else None
 
 
 def _check_unchanged(name: str, limit: Any, then: object) -> None:
@@ -137,12 +146,12 @@ def clip_factor(norm: Array, limit: Array) -> Factor:
 
 
 def clip_factor_in(xp: Any, norm: Any, limit: Any) -> Factor:
-    """In `jax.numpy`, or in NumPy, which needs no compiling for a new shape."""
+    """In `jax.numpy`; or in NumPy or torch, which need no compiling."""
     idle = (norm <= limit) | (limit == np.inf)
     norm, limit = xp.where(idle, 1, norm), xp.where(idle, 1, limit)
     shift = xp.ones_like(norm)
     # float32's shift serves float64 too on a TPU, where that has only float32's range.
-    for exponents in sorted({np.finfo(np.float32).maxexp, np.finfo(norm.dtype).maxexp}):
+    for exponents in sorted({np.finfo(f"f{size}").maxexp for size in (4, norm.dtype.itemsize)}):
         tiny = 2.0 ** -(exponents // 2)
         shift = xp.where(limit < norm * tiny, tiny, shift)
     # Without the barrier XLA would rewrite (a / b) / c as a / (b * c).

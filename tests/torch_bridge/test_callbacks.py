@@ -1,13 +1,15 @@
 """The callbacks in real trainers, against the trainers' own clipping and against the wrapper."""
 
+import itertools
 import math
 from dataclasses import replace
 
 import pytest
 import torch
-from oracles import assert_close
+from oracles import assert_close, true_norm
 from peers import need
 from resuming import END, SPIKE, STOP, loss_at, wrapped
+from routes import Route, take
 from tensors import mlp
 
 import funclip
@@ -206,6 +208,52 @@ def test_stabilize_has_the_weights_of_the_trainer_s_default_and_moves_in(tmp_pat
         resume = resume and str(tmp_path / resume / f"checkpoint-{STOP}")
         ours, *_ = hugging_face(tmp_path / name, "stabilize", optim=optim, resume=resume)
         assert_close(ours, weights, 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
+@pytest.mark.parametrize("is_scaled", [False, True])
+@pytest.mark.parametrize("trainer", ["huggingface", "lightning"])
+def test_on_an_accelerator_a_fused_step_clips_and_skips(
+    tmp_path, monkeypatch, trainer, is_scaled, route
+):
+    def run(folder):
+        model = (
+            Regression() if trainer == "huggingface" else need("lightning_model").Model(None, True)
+        )
+        passes = itertools.count()
+        model.net[0].bias.register_hook(lambda grad: grad * (math.nan if next(passes) == 5 else 1))
+        if trainer == "huggingface":
+            settings = {"optim": "adamw_torch_fused", "fp16": is_scaled}
+            weights, *_, callback = hugging_face(folder, "stabilize", model=model, **settings)
+        else:
+            scaler = torch.amp.GradScaler("cpu", 1024.0)
+            precision = need("lightning.pytorch").plugins.MixedPrecision("16-mixed", "cpu", scaler)
+            weights, callback = fit(
+                folder, "stabilize", model=model, plugins=[precision] * is_scaled
+            )
+        return weights, callback.history()["skipped"], callback.metrics()["skipped_total"]
+
+    expected = run(tmp_path / "a")
+    take(route, monkeypatch)
+    monkeypatch.delattr("funclip.bridge._grads.gradients.Gradients.scale_")  # the step must do it
+    found = run(tmp_path / "b")
+    assert_close(found, expected, 1e-3, 1e-5)
+    assert found[1][2] == 1
+
+
+def test_on_an_accelerator_another_callback_sees_clipped_gradients(tmp_path, on_device):
+    transformers = need("transformers")
+    seen = []
+
+    class Looking(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **objects):
+            seen.append(true_norm([p.grad for p in model.parameters()]))
+
+    def with_looking(*arguments, callbacks, **settings):
+        return transformers.Trainer(*arguments, callbacks=[Looking(), *callbacks], **settings)
+
+    hugging_face(tmp_path, FIXED, cls=with_looking, optim="adamw_torch_fused")
+    assert_close(max(seen), 0.5)
 
 
 def test_stabilize_has_the_weights_of_lightning_s_clipping(tmp_path):

@@ -78,6 +78,9 @@ def test_torch_keeps_hooks_where_we_look():
     optimizer = torch.optim.SGD(holding([1.0]))
     optimizer.register_state_dict_post_hook(lambda _, saved: {"seen": saved})
     assert torch_optim.run_hooks(optimizer, "state_dict_post", {}) == {"seen": {}}
+    with optimizer.register_step_pre_hook(print):
+        assert torch_optim.has_step_pre_hooks(optimizer)
+    assert not torch_optim.has_step_pre_hooks(optimizer)
 
 
 @pytest.mark.usefixtures("torchrec")

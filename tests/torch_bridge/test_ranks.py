@@ -95,8 +95,9 @@ class TestTwoRanks:
     def test_a_distributed_checkpoint_needs_no_loss(self, run):
         run(parts.a_distributed_checkpoint_needs_no_loss)
 
-    def test_who_waits(self, run):
-        run(parts.under_fsdp2_even_a_fused_step_waits_once, route=Route.DEVICE)
+    @pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
+    def test_who_waits(self, run, route):
+        run(parts.under_fsdp2_a_fused_step_skips_without_a_wait, route=route)
 
     def test_a_callback_sees_the_loss_of_every_rank(self, run, tmp_path):
         run(stacks.bad_data_on_one_rank_is_told_and_recorded_by_the_first, tmp_path)

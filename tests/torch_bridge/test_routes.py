@@ -1,9 +1,8 @@
-"""What crosses between torch and XLA on each route, and what the host waits for."""
+"""What crosses between torch and XLA on each route."""
 
 import math
 import weakref
 from collections import Counter
-from functools import partial
 
 import jax
 import optax
@@ -17,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 
 import funclip
 from funclip import bridge
-from funclip.bridge._callback import Callback
 from funclip.bridge._grads import dlpack
 
 pytestmark = pytest.mark.routes
@@ -75,60 +73,14 @@ def test_traffic_does_not_grow_with_the_tensors(monkeypatch, traffic, route, nam
     if (name, route) == ("unitwise", Route.HOST):  # it looks at each factor, on the host
         few, many = few["launches"], many["launches"]
     assert few == many
-    if name not in ("value", "unitwise") and route is Route.HOST:
+    if name == "drop-in" or (name, route) == ("global", Route.HOST):  # torch decides
+        assert many == {}
+    elif name not in ("value", "unitwise") and route is Route.HOST:
         assert many == {"launches": 1, "reads": 1}
-    elif name not in ("value", "unitwise"):  # the drop-in's limit crosses too
-        assert many == {"launches": 1, "imports": 1 + (name == "drop-in"), "exports": 1}
+    elif name not in ("value", "unitwise"):
+        assert many == {"launches": 1, "imports": 1, "exports": 1}
     elif route is Route.DEVICE:
         assert "reads" not in many
-
-
-def wrapped(clipping=None, fused=False, **options):
-    inner = torch.optim.SGD(model(2), momentum=0.9, fused=fused)
-    if clipping is None:
-        return bridge.stabilize(inner, **options)
-    return bridge.GradientClippingOptimizer(inner, clipping, **options)
-
-
-def scheduled():
-    return funclip.clip_by_global_norm(lambda _: 1.0)
-
-
-def under_a_scaler(optimizer):
-    scaler = torch.amp.GradScaler("cpu", 2.0)
-    scaler.scale(torch.ones(()))
-    return lambda: (scaler.step(optimizer), scaler.update())
-
-
-def in_a_callback():
-    callback, params = Callback.stabilize(incidents=False), model(2)
-    callback._bind(torch.nn.ParameterList(), [torch.optim.AdamW(params, fused=True)], None, None)
-    return lambda: (callback._clip(0, 1, None), callback._log_line(True))
-
-
-# The table "Who waits" of docs/accelerators.md: the reads in a step, where XLA runs on the device.
-WAITS = {
-    "drop-in": (lambda: partial(bridge.clip_grad_norm_, model(2), 1.0), 0),
-    "drop-in that raises": (lambda: partial(bridge.clip_grad_norm_, model(2), 1.0, 2, True), 1),
-    "Clipper": (lambda: bridge.Clipper(model(2), funclip.zclip()), 0),
-    "stabilize, fused": (lambda: wrapped(fused=True, incidents=False).step, 0),
-    "stabilize": (lambda: wrapped(incidents=False).step, 1),
-    "fused, scaled": (lambda: under_a_scaler(wrapped(fused=True, incidents=False)), 0),
-    "callback": (in_a_callback, 1),
-    "never skips": (lambda: wrapped(funclip.zclip(), skip_nonfinite=False).step, 0),
-    "schedule, fused": (lambda: wrapped(scheduled(), fused=True).step, 0),
-    "schedule": (lambda: wrapped(scheduled(), skip_nonfinite=False).step, 1),
-}
-
-
-@pytest.mark.parametrize("who", WAITS)
-@pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
-def test_who_waits(monkeypatch, traffic, route, who):
-    take(route, monkeypatch)
-    make_step, reads = WAITS[who]
-    if route is Route.HOST:  # the norms, and then a scaler's scale and finding, which are ready
-        reads = 3 if "scaled" in who else 1
-    assert traffic(make_step()).get("reads", 0) == reads
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -144,7 +96,7 @@ def test_the_waits_of_clipped_backward_do_not_grow_with_the_parameters(traffic, 
 @pytest.mark.parametrize("route", [Route.DEVICE, Route.HOST], ids=str)
 def test_all_metrics_cross_in_one_copy_and_none_is_read(monkeypatch, traffic, route):
     take(route, monkeypatch)
-    (optimizer := wrapped()).step()
+    (optimizer := bridge.stabilize(torch.optim.SGD(model(2)))).step()
     assert len(optimizer.metrics()) > 10
     assert traffic(optimizer.metrics) == {"launches": 1, "exports": 1}
 

@@ -207,7 +207,7 @@ def test_a_compiled_model_and_a_compiled_step():
 
 
 def clip_in_worker(_):
-    return bridge.clip_grad_norm_(holding([3, 4]), 1.0)
+    return bridge.Clipper(holding([3, 4]), funclip.clip_by_global_norm(1.0))()
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
