@@ -65,6 +65,7 @@ def test_the_site_builds_strictly_and_has_every_public_name(tmp_path):
     assert not (names | {f"{module}.ClipCallback.stabilize" for module in CALLBACKS}) - anchors
 
 
-def test_no_module_is_missing_from_the_map():
+def test_no_folder_is_missing_from_the_map():
     mapped = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "contributing.md").read_text()))
-    assert {name.split(".")[-1] for name in MODULES} - mapped <= {"bridge"}
+    folders = {path.parent.name for path in ROOT.glob("*/_*/__init__.py")}
+    assert {"_base", "_engine"} <= folders <= mapped
