@@ -1,4 +1,4 @@
-"""The table "Who waits" of docs/accelerators.md, and what a step that never waits still does."""
+"""Who waits for an accelerator, and what a step that never waits still does."""
 
 import math
 from collections import Counter
