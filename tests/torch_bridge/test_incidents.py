@@ -249,7 +249,7 @@ def test_on_incident_comes_once_after_the_step_and_no_sooner_for_a_rank_that_wai
     assert (
         calls(waits=True)
         == calls(waits=False)
-        == [(20, "spike", 20 if cpu_route.name == "CPU" else 24)]
+        == [(20, "spike", 24 if cpu_route.name in ("DEVICE", "HOST") else 20)]
     )
 
 
