@@ -90,8 +90,10 @@ def test_too_high_a_rate_is_undone_and_lowered(cpu_route, way, caplog):
     train(model, optimizer, schedule, way=way)
     assert any("Went back to them, and halved the rate." in x for x in caplog.messages)
     assert optimizer.incidents()[0].cause == "steps"
-    train(alone, *wrapped(alone, heal=False, rate=jumping), way=way)
-    assert held_out(model) < 0.6 < 1 < held_out(alone)
+    losses = []  # left alone it thrashes, so any one step's loss is luck
+    unhealed = wrapped(alone, heal=False, rate=jumping)
+    train(alone, *unhealed, way=way, between=lambda _: losses.append(held_out(alone)))
+    assert held_out(model) < 0.6 < 1 < sum(losses[-50:]) / 50
     factor = optimizer.metrics()["rate_factor"]
     assert (optimizer.param_groups[0]["lr"], factor < 0.2) == (2.0, True)
     assert_close(optimizer.history()["learning_rate"][-1], 2 * factor)
